@@ -1,0 +1,1 @@
+"""From declarations to the bytes of a program. `pipeline.lower` lists the stages."""

@@ -1,0 +1,29 @@
+"""Export a stateful PyTorch model to one ExecuTorch file whose methods share state."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from multientry.session import load
+from multientry.state.errors import Error
+
+if TYPE_CHECKING:
+    from multientry import recipes
+    from multientry.builder import Builder
+    from multientry.verification import verify
+
+__all__ = ["Builder", "Error", "load", "recipes", "verify"]
+
+# These bring in the exporter, which a process that only loads and calls a file never needs.
+_LAZY = {"Builder": "multientry.builder", "verify": "multientry.verification"}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "recipes":
+        return importlib.import_module("multientry.recipes")
+    if name in _LAZY:
+        return getattr(importlib.import_module(_LAZY[name]), name)
+    raise AttributeError(f"module 'multientry' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,151 @@
+"""Declaring a program."""
+
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, TypeVar, overload
+
+import attrs
+import torch
+from torch import nn
+
+from multientry.lowering.attributes import borrowed
+from multientry.lowering.declarations import (
+    BufferDeclaration,
+    ConstantDeclaration,
+    Declarations,
+    EntryPoint,
+    MethodDeclaration,
+    ResetDeclaration,
+)
+from multientry.lowering.pipeline import Options, lower
+from multientry.lowering.trees import map_leaves
+from multientry.program import Program
+from multientry.progress import progress
+from multientry.state.errors import Error
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Builder:
+    """Collects the buffers and methods of a program. It never changes the model.
+
+    builder = Builder()
+    builder.buffer("total", torch.zeros(4))
+
+    @builder.method(example=(torch.ones(4),))
+    def step(s, x):
+        return s.total.add_(x)
+
+    builder.export().save("counter.pte")
+    """
+
+    def __init__(self, model: nn.Module | None = None) -> None:
+        self._declarations = Declarations(nn.Module() if model is None else model)
+
+    def buffer(self, name: str, initial: torch.Tensor) -> None:
+        """Declares a shared buffer, at `s.<name>`, that starts as a copy of `initial`."""
+        buffer = BufferDeclaration(name, _copied(initial))
+        model = self._declarations.model
+        if hasattr(model, name) and not hasattr(nn.Module, name):
+            raise Error(
+                f"The model already has an attribute {name!r}. Pick another name, or make "
+                f"the model's own tensor state with builder.share({name!r})."
+            )
+        self._declare(buffers=(*self._declarations.buffers, buffer))
+
+    def share(self, *patterns: str) -> None:
+        """Declares which of the model's tensors are state, by dotted name or glob.
+
+        A write to any other tensor is then an error. Without `share`, state is the declared
+        buffers and whatever some method writes.
+        """
+        shared = (*(self._declarations.shared or ()), *patterns)
+        with borrowed(attrs.evolve(self._declarations, shared=shared)) as attributes:
+            for pattern in patterns:
+                attributes.matching(pattern)
+        self._declare(shared=shared)
+
+    @overload
+    def method(
+        self,
+        fn: Function,
+        *,
+        example: tuple[Any, ...] = (),
+        dynamic_shapes: Any = None,
+        name: str | None = None,
+    ) -> Function: ...
+
+    @overload
+    def method(
+        self, *, example: tuple[Any, ...] = (), dynamic_shapes: Any = None, name: str | None = None
+    ) -> Callable[[Function], Function]: ...
+
+    def method(
+        self,
+        fn: Any = None,
+        *,
+        example: tuple[Any, ...] = (),
+        dynamic_shapes: Any = None,
+        name: str | None = None,
+    ) -> Any:
+        """Adds an entry point, and returns `fn`. Also a decorator, bare or with arguments.
+
+        `fn` is a method bound to the model, or a function of `(s, *args)` where `s` is the model.
+        `dynamic_shapes` is written as for torch.export, over the user's arguments alone.
+        """
+        if fn is None:
+            return lambda fn: self.method(
+                fn, example=example, dynamic_shapes=dynamic_shapes, name=name
+            )
+        if not callable(fn):
+            raise Error(f"method got {fn!r}. Pass a function, or a method of the model.")
+        function = fn.forward if isinstance(fn, nn.Module) else fn
+        if name is None:
+            name = getattr(function, "__name__", "<lambda>")
+        if not isinstance(example, tuple | list):
+            raise Error(
+                f"The example of {name} is a {type(example).__name__}. "
+                "Pass a tuple of arguments, as in example=(x,)."
+            )
+        takes_model = not inspect.ismethod(function)
+        self._add(MethodDeclaration(name, function, takes_model, tuple(example), dynamic_shapes))
+        return fn
+
+    def reset(self, name: str = "reset", only: str | Iterable[str] | None = None) -> None:
+        """Generates a method that restores all state, or the buffers that `only` selects."""
+        patterns = (only,) if isinstance(only, str) else only
+        self._add(ResetDeclaration(name, None if patterns is None else tuple(patterns)))
+
+    def constant(self, name: str, value: Any) -> None:
+        """Adds a method that returns a fixed value, for the app to read."""
+        checked = ConstantDeclaration(name, value)
+        self._add(attrs.evolve(checked, value=map_leaves(_copied, value)))
+
+    def export(
+        self,
+        backend: Any = "xnnpack",
+        state: Literal["shared", "caller"] = "shared",
+        *,
+        quantize: Literal["int8", "int4"] | None = None,
+    ) -> Program:
+        """Lowers every method into one program, and audits it.
+
+        `backend` is "xnnpack", "portable", or ExecuTorch partitioners. With `state="caller"`,
+        methods take their state as extra tensors. `quantize` shrinks linear layers' weights.
+        """
+        options = Options(backend, state, quantize)
+        with progress() as report:
+            manifest, parts = lower(self._declarations, options, report)
+        return Program(manifest, parts)
+
+    def _add(self, entry_point: EntryPoint) -> None:
+        self._declare(entry_points=(*self._declarations.entry_points, entry_point))
+
+    def _declare(self, **changes: Any) -> None:
+        self._declarations = attrs.evolve(self._declarations, **changes)
+
+
+def _copied(value: Any) -> Any:
+    if isinstance(value, torch.Tensor) and value.layout == torch.strided:
+        return value.detach().clone(memory_format=torch.contiguous_format)
+    return value

@@ -1,0 +1,1 @@
+"""Frozen records that describe a program. Nothing here imports ExecuTorch."""

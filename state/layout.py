@@ -1,0 +1,40 @@
+"""Where state lives."""
+
+import math
+
+from attrs import frozen
+
+from multientry.state.signature import dtype_named
+
+SCRATCH_ARENA = 1
+STATE_ARENA = 2
+ALIGNMENT = 16
+
+
+@frozen
+class Block:
+    """A dense tensor of state: one buffer, or the memory that aliased buffers share.
+
+    With shared state it lies at `offset` in the state arena, and `get_attribute(name)` of
+    `reset_state` aliases it. With caller state it is an input of each method that touches it.
+    """
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * dtype_named(self.dtype).itemsize
+
+
+@frozen
+class Buffer:
+    """A tensor of state under the user's name: `block.as_strided(shape, strides, start)`."""
+
+    name: str
+    block: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    start: int

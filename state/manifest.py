@@ -1,0 +1,88 @@
+"""All that a session needs to know. It travels in the file as JSON, in a constant method."""
+
+import hashlib
+import json
+from typing import Literal
+
+import attrs
+from attrs import frozen
+from cattrs.preconf.json import make_converter
+
+from multientry.state.layout import Block, Buffer
+from multientry.state.reports import Constant, Cost
+from multientry.state.signature import GroupSpec, Signature
+
+FORMAT_VERSION = 1
+
+RESERVED_PREFIX = "multientry_"
+# Writes the initial values. With caller state it takes every block.
+RESET_STATE = "reset_state"
+# Returns the manifest, as a string.
+MANIFEST = "multientry_manifest"
+# Returns `Manifest.interface()`, as a string.
+INTERFACE = "multientry_interface"
+# Returns true if it sees what `reset_state` wrote to the last block, which holds no buffer.
+READY = "multientry_ready"
+# After a failed call of a method with checks, returns the number, from 1, of the check that
+# refused it, or 0 if something else failed. It reads the start of the shared scratch arena.
+FAILED_CHECK = "multientry_failed_check"
+
+
+@frozen
+class Check:
+    """A condition that a method tests before it writes any state."""
+
+    message: str
+    line: str
+
+
+@frozen
+class Method:
+    """An entry point. `reads` and `writes` name buffers.
+
+    `blocks` numbers the blocks that it touches. With caller state, they follow its arguments.
+    """
+
+    name: str
+    role: Literal["method", "reset", "constant", "generated"]
+    signature: Signature
+    doc: str = ""
+    reads: tuple[str, ...] = ()
+    writes: tuple[str, ...] = ()
+    blocks: tuple[int, ...] = ()
+    checks: tuple[Check, ...] = ()
+    cost: Cost = Cost()
+
+
+@frozen
+class Manifest:
+    """`weights` is a digest of the model's tensors that are not state, before quantisation.
+
+    `methods` holds the user's, `reset_state` and `multientry_ready`.
+    """
+
+    version: int
+    state: Literal["shared", "caller"]
+    backend: str
+    quantize: str | None
+    weights: str
+    blocks: tuple[Block, ...]
+    buffers: tuple[Buffer, ...]
+    methods: tuple[Method, ...]
+    constants: tuple[Constant, ...]
+
+    def interface(self) -> str:
+        """A digest of all that compiled callers rely on. Weights and backend do not change it."""
+        methods = {
+            method.name: (method.signature, method.blocks if self.state == "caller" else ())
+            for method in self.methods
+        }
+        facts = CONVERTER.unstructure([self.state, self.blocks, self.buffers, methods])
+        return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
+
+    def to_json(self) -> str:
+        return CONVERTER.dumps(self, separators=(",", ":"))
+
+
+attrs.resolve_types(GroupSpec)
+CONVERTER = make_converter()
