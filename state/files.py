@@ -1,11 +1,26 @@
-"""Writing a file so that a failure leaves the earlier one whole."""
+"""Opening a file that a user names, and writing one so that a failure leaves the earlier whole."""
 
 import os
+import stat
 import uuid
 from collections.abc import Iterable
 from pathlib import Path
+from typing import BinaryIO
 
 from multientry.state.errors import Error
+
+
+def open_regular(path: str | os.PathLike[str]) -> BinaryIO:
+    if not isinstance(path, str | os.PathLike):
+        raise Error(f"A file's path is a string or a Path, not a {type(path).__name__}.")
+    try:
+        # Opening a pipe would wait for a writer.
+        if stat.S_ISREG(os.stat(path).st_mode):
+            return open(path, "rb")
+        cause = "it is not a regular file"
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or str(error)
+    raise Error(f"Cannot read {os.fsdecode(path)}: {cause}. Check the path.")
 
 
 def write_atomically(path: str | os.PathLike[str], parts: Iterable[bytes | memoryview]) -> None:

@@ -1,0 +1,58 @@
+"""ExecuTorch's Python binding, and the ways in which its versions differ."""
+
+import io
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr
+from typing import Any
+
+import torch  # noqa: F401  The binding links against torch's libraries.
+
+# On 1.5.1, `executorch.runtime` would import the whole exporter.
+from executorch.extension.pybindings import _C
+from executorch.version import __version__
+
+_SINCE_1_6 = not __version__.startswith("1.5.")
+# Whether `execute` reads the tensors of the last `set_inputs` anew.
+REREADS_INPUTS = _SINCE_1_6
+# With this cache, all methods and all sessions in a process use one packed copy of a weight.
+_OPTIONS = {"backend_options": {"XnnpackBackend": {"weight_cache_enabled": True}}}
+
+_REDIRECTING = threading.RLock()
+
+
+def open_module(source: bytes | str) -> Any:
+    """Verifies a file's structure. A module allocates nothing for a method until it is run."""
+    if isinstance(source, bytes):
+        return _C._load_for_executorch_from_buffer(source)
+    return _C._load_for_executorch(source)
+
+
+def open_program(source: bytes | str) -> Any:
+    """A program allocates one set of arenas, which all its methods share."""
+    # On 1.5.1 the thread pool logs as it starts, which would otherwise be in some later call.
+    _C._threadpool_get_thread_count()
+    load = _C._load_program_from_buffer if isinstance(source, bytes) else _C._load_program
+    return load(source, **(_OPTIONS if _SINCE_1_6 else {}))
+
+
+class _ThreadLog(io.StringIO):
+    """Keeps what one thread writes, and passes on what the others do."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._thread = threading.get_ident()
+        self._stderr = sys.stderr
+
+    def write(self, text: str) -> int:
+        if threading.get_ident() == self._thread:
+            return super().write(text)
+        return self._stderr.write(text)
+
+
+@contextmanager
+def captured_log() -> Iterator[io.StringIO]:
+    """Collects what the runtime would print to `sys.stderr`."""
+    with _REDIRECTING, redirect_stderr(_ThreadLog()) as log:
+        yield log

@@ -1,0 +1,119 @@
+"""Opening a program's file, and reading its manifest."""
+
+import json
+import os
+import struct
+import weakref
+from collections.abc import Hashable
+from typing import Any, BinaryIO
+
+from cattrs import BaseValidationError
+
+from multientry import binding
+from multientry.manifest_checks import check_counts, check_manifest
+from multientry.state.errors import Error
+from multientry.state.files import open_regular
+from multientry.state.manifest import CONVERTER, FORMAT_VERSION, MANIFEST, Manifest
+
+# A file up to this size is read whole, so nothing that happens to it later matters. A larger one
+# is mapped, as a copy would double the memory that its weights take.
+READ_WHOLE = 16 * 2**20
+
+_HEADER = struct.Struct("<4x4s4sIQQQ")
+_AGAIN = "Copy or export it again."
+
+
+class ProgramFile:
+    """The contents of a sound `.pte` file. They outlive its deletion, or a new file at its path.
+
+    `source` is what the binding loads. Files with equal `identity` hold the same bytes.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        with open_regular(path) as file:
+            self.name = os.fsdecode(path)
+            status = os.fstat(file.fileno())
+            _check_header(file, status.st_size, self.name)
+            self.source: bytes | str
+            self.identity: Hashable
+            if status.st_size <= READ_WHOLE:
+                file.seek(0)
+                self.source = self.identity = file.read()
+            else:
+                descriptor = os.dup(file.fileno())
+                weakref.finalize(self, os.close, descriptor)
+                self.source = f"/dev/fd/{descriptor}"
+                self.identity = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns)
+
+    def module(self) -> Any:
+        try:
+            with binding.captured_log():
+                return binding.open_module(self.source)
+        except RuntimeError as error:
+            raise Error(
+                f"{self.name} is cut off or damaged: ExecuTorch cannot read it. {_AGAIN}"
+            ) from error
+
+    def manifest(self) -> Manifest:
+        module = self.module()
+        try:
+            with binding.captured_log():
+                names = module.method_names()
+                if MANIFEST not in names:
+                    raise Error(
+                        f"{self.name} is an ExecuTorch program that multientry did not export, so "
+                        "it does not describe its state. Run it with executorch.runtime, or "
+                        "export it with multientry.Builder."
+                    )
+                (text,) = module.run_method(MANIFEST)
+            return _parse(text, set(names), self.name)
+        except (BaseValidationError, LookupError, MemoryError, RuntimeError, TypeError) as error:
+            raise self.damaged("its manifest cannot be read") from error
+        except ValueError as error:
+            raise self.damaged(f"its manifest is wrong: {error}") from error
+
+    def damaged(self, cause: str) -> Error:
+        return Error(f"{self.name} is damaged: {cause}. {_AGAIN}")
+
+
+def check_container(path: str | os.PathLike[str]) -> None:
+    """Raises an `Error` unless this is a whole ExecuTorch program, from any exporter."""
+    ProgramFile(path).module()
+
+
+def read_manifest(path: str | os.PathLike[str]) -> Manifest:
+    """What a file says of itself, checked. It loads no kernel, and allocates no state."""
+    return ProgramFile(path).manifest()
+
+
+def _check_header(file: BinaryIO, size: int, name: str) -> None:
+    if size == 0:
+        raise Error(f"{name} is empty. {_AGAIN}")
+    head = file.read(_HEADER.size).ljust(_HEADER.size, b"\0")
+    magic, extension, length, program_end, segments_start, segments_size = _HEADER.unpack(head)
+    if size >= 8 and not (magic.startswith(b"ET") and magic[2:].isdigit()):
+        raise Error(f"{name} is not an ExecuTorch program. Name a .pte file that export wrote.")
+    needed = _HEADER.size
+    if extension == b"eh00":
+        # An extended header of 24 bytes ends before the size of the segments.
+        needed = max(needed, program_end, segments_start + (segments_size if length > 24 else 0))
+    if size < needed:
+        raise Error(f"{name} is cut off: it has {size:,} bytes of at least {needed:,}. {_AGAIN}")
+    if magic != b"ET12":
+        raise Error(
+            f"{name} is in ExecuTorch's format {magic.decode()}, and this runtime reads ET12. "
+            "Use the ExecuTorch that it was exported with, or export it again."
+        )
+
+
+def _parse(text: str, methods: set[str], name: str) -> Manifest:
+    fields = json.loads(text)
+    if fields["version"] > FORMAT_VERSION:
+        raise Error(
+            f"{name} has format version {fields['version']}, which is newer than the version "
+            f"{FORMAT_VERSION} that this multientry reads. Upgrade multientry."
+        )
+    check_counts(fields)
+    manifest = CONVERTER.structure(fields, Manifest)
+    check_manifest(manifest, methods)
+    return manifest
