@@ -1,0 +1,143 @@
+// What every generated class has, beside the file's own methods.
+
+template <typename Generated>
+class Session {
+ public:
+  using Error = executorch::runtime::Error;
+  template <typename T>
+  using Result = executorch::runtime::Result<T>;
+  using Tensor = executorch::aten::Tensor;
+  using TensorPtr = executorch::extension::TensorPtr;
+  using TensorRef = support::TensorRef;
+  using Snapshot = support::Snapshot;
+
+  // Loads every method over shared arenas, and sets the state to its initial values. It refuses
+  // a file with other signatures than this header's. ExecuTorch's log says why a load failed.
+  static Result<Generated> load(const std::string& path,
+                                Module::LoadMode mode = Module::LoadMode::Mmap) {
+    return multientry_load(std::make_shared<Module>(path, mode));
+  }
+
+  // The same, for a program in memory or among an app's assets.
+  static Result<Generated> load(std::unique_ptr<executorch::runtime::DataLoader> loader) {
+    if (!loader) return Error::InvalidArgument;
+    return multientry_load(std::make_shared<Module>(std::move(loader)));
+  }
+
+  // A second session that starts from this one's state, over the same weights. With caller state
+  // it costs only the state. With shared state it also has its own scratch and loaded methods.
+  Result<Generated> fork() {
+    Generated other;
+    Session& twin = other;
+    const auto& runtime = multientry_caller_->runtime();
+    Status status = multientry_caller_->expected().caller_state
+                        ? twin.multientry_attach(runtime)
+                        : twin.multientry_open(runtime->file());
+    if (!status.ok()) return multientry_report(std::move(status));
+    twin.multientry_caller_->state().copy_from(multientry_caller_->state());
+    return Result<Generated>(std::move(other));
+  }
+
+  // Sets all state to its initial values.
+  Error reset_state() { return multientry_run(0, {}); }
+
+  // A copy of one buffer, which the caller owns.
+  Result<TensorPtr> get_state(std::string_view name) {
+    TensorPtr value;
+    const Error error = multientry_report(multientry_caller_->state().get(name, value));
+    return error == Error::Ok ? Result<TensorPtr>(std::move(value)) : Result<TensorPtr>(error);
+  }
+
+  // Copies a tensor of the buffer's dtype and shape into it.
+  Error set_state(std::string_view name, TensorRef value) {
+    return multientry_report(multientry_caller_->state().set(name, value));
+  }
+
+  // A copy of every buffer, which the caller owns.
+  Result<Snapshot> snapshot() {
+    Snapshot values;
+    const Error error = multientry_report(multientry_caller_->state().snapshot(values));
+    return error == Error::Ok ? Result<Snapshot>(std::move(values)) : Result<Snapshot>(error);
+  }
+
+  // Copies every buffer back in. If the snapshot does not fit, nothing changes.
+  Error restore(const Snapshot& values) {
+    return multientry_report(multientry_caller_->state().restore(values));
+  }
+
+  // The same, from a file that `snapshot.save` wrote in Python. State that other weights made may
+  // mean something else, so it is refused unless you allow it.
+  Error restore(const std::string& path, bool allow_other_weights = false) {
+    Snapshot values;
+    std::string weights;
+    Status status = SnapshotFile(path).read(values, weights);
+    if (status.ok() && !allow_other_weights && weights != multientry_caller_->runtime()->weights()) {
+      status = {Error::InvalidExternalData,
+                path + " was made with other weights. Save it again from this program, or pass "
+                       "allow_other_weights."};
+    }
+    return status.ok() ? restore(values) : multientry_report(std::move(status));
+  }
+
+  // The cause and the remedy of this session's latest failure.
+  const std::string& last_error() const { return multientry_error_; }
+
+ protected:
+  // These names have a prefix that no method of a file can have.
+  Session() = default;
+
+  Error multientry_run(std::size_t method, const std::vector<TensorRef>& arguments) {
+    std::vector<EValue> outputs;
+    return multientry_report(multientry_caller_->call(method, arguments, outputs));
+  }
+
+  // `Fields` are those of `Returned`, if it is a struct.
+  template <typename Returned, typename... Fields>
+  Result<Returned> multientry_call(std::size_t method, const std::vector<TensorRef>& arguments) {
+    std::vector<EValue> outputs;
+    const Error error = multientry_report(multientry_caller_->call(method, arguments, outputs));
+    if (error != Error::Ok) return error;
+    EValue* next = outputs.data();
+    if constexpr (sizeof...(Fields) == 0) {
+      return take(As<Returned>{}, next);
+    } else {
+      return Returned{take(As<Fields>{}, next)...};
+    }
+  }
+
+ private:
+  static Result<Generated> multientry_load(std::shared_ptr<Module> file) {
+    Generated loaded;
+    Session& session = loaded;
+    Status status{file->load(), "Cannot read the file. Check its path, and that it is a .pte."};
+    if (status.ok()) status = session.multientry_open(std::move(file));
+    if (!status.ok()) return session.multientry_report(std::move(status));
+    if (const Error error = session.reset_state(); error != Error::Ok) return error;
+    const auto ready = session.template multientry_call<bool>(1, {});
+    if (!ready.ok()) return ready.error();
+    if (*ready) return Result<Generated>(std::move(loaded));
+    return session.multientry_report(
+        {Error::InvalidState, "The file's methods do not share their state. Export it again."});
+  }
+
+  Status multientry_open(std::shared_ptr<Module> file) {
+    auto runtime = std::make_shared<Runtime>(std::move(file));
+    const Status status = runtime->load(Generated::multientry_interface());
+    return status.ok() ? multientry_attach(runtime) : status;
+  }
+
+  Status multientry_attach(const std::shared_ptr<Runtime>& runtime) {
+    multientry_caller_ = std::make_unique<Caller>(Generated::multientry_interface(), runtime);
+    return multientry_caller_->state().place(*runtime);
+  }
+
+  Error multientry_report(Status status) {
+    if (status.ok()) return Error::Ok;
+    multientry_error_ = std::move(status.message);
+    ET_LOG(Error, "%s", multientry_error_.c_str());
+    return status.error;
+  }
+
+  std::unique_ptr<Caller> multientry_caller_;
+  std::string multientry_error_;
+};

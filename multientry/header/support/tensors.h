@@ -1,0 +1,172 @@
+// Tensors of any strides, and memory to hold them.
+
+using executorch::aten::Tensor;
+using executorch::extension::TensorPtr;
+using executorch::runtime::Error;
+using executorch::runtime::EValue;
+using executorch::runtime::Result;
+
+using Integers = std::vector<std::int64_t>;
+using Bytes = std::shared_ptr<std::uint8_t>;
+
+// Zeroed memory, or null. XNNPACK may read 16 bytes past the end of a tensor.
+inline Bytes allocate(std::size_t size) {
+  void* memory = size > SIZE_MAX - 16 ? nullptr : std::calloc(size + 16, 1);
+  return Bytes(static_cast<std::uint8_t*>(memory), [](void* owned) { std::free(owned); });
+}
+
+inline std::size_t size_in_bytes(ScalarType dtype, const Integers& shape) {
+  std::size_t size = executorch::runtime::elementSize(dtype);
+  for (std::int64_t length : shape) size *= static_cast<std::size_t>(length);
+  return size;
+}
+
+// A dense tensor on `memory`, which it keeps alive. Null if `memory` is.
+inline TensorPtr tensor_on(Bytes memory, ScalarType dtype, const Integers& shape) {
+  if (!memory) return nullptr;
+  std::vector<executorch::aten::SizesType> sizes;
+  for (std::int64_t length : shape) {
+    sizes.push_back(static_cast<executorch::aten::SizesType>(length));
+  }
+  return executorch::extension::for_blob(static_cast<void*>(memory.get()), std::move(sizes), dtype)
+      .deleter([memory](void*) {})
+      .make_tensor_ptr();
+}
+
+inline TensorPtr zeros(ScalarType dtype, const Integers& shape) {
+  return tensor_on(allocate(size_in_bytes(dtype, shape)), dtype, shape);
+}
+
+// Where a tensor's elements are. Strides count elements.
+struct View {
+  std::uint8_t* data;
+  ScalarType dtype;
+  Integers shape;
+  Integers strides;
+
+  std::size_t item_size() const { return executorch::runtime::elementSize(dtype); }
+  bool empty() const { return std::find(shape.begin(), shape.end(), 0) != shape.end(); }
+
+  // Whether the dimensions from `first` on are one run of bytes.
+  bool dense(std::size_t first = 0) const {
+    std::int64_t run = 1;
+    for (std::size_t dim = shape.size(); dim-- > first; run *= shape[dim]) {
+      if (shape[dim] != 1 && strides[dim] != run) return false;
+    }
+    return true;
+  }
+
+  // The lowest address and the one past the highest.
+  std::pair<std::uintptr_t, std::uintptr_t> extent() const {
+    std::uintptr_t low = reinterpret_cast<std::uintptr_t>(data), high = low + item_size();
+    for (std::size_t dim = 0; dim < shape.size(); ++dim) {
+      std::int64_t reach = (shape[dim] - 1) * strides[dim] * static_cast<std::int64_t>(item_size());
+      (reach < 0 ? low : high) += static_cast<std::uintptr_t>(reach);
+    }
+    return {low, high};
+  }
+
+  bool overlaps(const View& other) const {
+    if (empty() || other.empty()) return false;
+    const auto mine = extent(), theirs = other.extent();
+    return mine.first < theirs.second && theirs.first < mine.second;
+  }
+
+  // Whether two elements may lie at one address, as those of an expanded tensor do.
+  bool overlaps_itself() const {
+    std::multimap<std::int64_t, std::int64_t> lengths;
+    for (std::size_t dim = 0; dim < shape.size(); ++dim) {
+      if (shape[dim] > 1) lengths.emplace(std::abs(strides[dim]), shape[dim]);
+    }
+    std::int64_t reach = 0;
+    for (const auto& [stride, length] : lengths) {
+      if (stride <= reach) return !empty();
+      reach += stride * (length - 1);
+    }
+    return false;
+  }
+};
+
+inline View view_of(const Tensor& tensor) {
+  View view{static_cast<std::uint8_t*>(tensor.mutable_data_ptr()), tensor.scalar_type(),
+            Integers(tensor.sizes().begin(), tensor.sizes().end()), {}};
+  if (tensor.strides().data() != nullptr) {
+    view.strides.assign(tensor.strides().begin(), tensor.strides().end());
+    return view;
+  }
+  // A TensorImpl that was built by hand may have a dim order alone, or neither.
+  const auto* order = tensor.dim_order().data();
+  view.strides.resize(view.shape.size());
+  std::int64_t run = 1;
+  for (std::size_t place = view.shape.size(); place-- > 0;) {
+    const std::size_t dim = order != nullptr ? order[place] : place;
+    view.strides[dim] = run;
+    run *= view.shape[dim];
+  }
+  return view;
+}
+
+inline void copy_rows(const View& to, std::uint8_t* target, const View& from,
+                      const std::uint8_t* source, std::size_t dim) {
+  const auto item = static_cast<std::int64_t>(to.item_size());
+  if (to.dense(dim) && from.dense(dim)) {
+    std::int64_t size = item;
+    for (; dim < to.shape.size(); ++dim) size *= to.shape[dim];
+    std::memcpy(target, source, static_cast<std::size_t>(size));
+    return;
+  }
+  for (std::int64_t row = 0; row < to.shape[dim]; ++row) {
+    copy_rows(to, target + row * to.strides[dim] * item, from,
+              source + row * from.strides[dim] * item, dim + 1);
+  }
+}
+
+// The two have one dtype and shape, and do not overlap.
+inline void copy(const View& to, const View& from) {
+  if (!to.empty()) copy_rows(to, to.data, from, from.data, 0);
+}
+
+// A dense copy, or null if there is no memory for it.
+inline TensorPtr clone(const View& view) {
+  TensorPtr dense = zeros(view.dtype, view.shape);
+  if (dense) copy(view_of(*dense), view);
+  return dense;
+}
+
+inline bool same_bytes(const Tensor& first, const Tensor& second) {
+  return std::memcmp(first.const_data_ptr(), second.const_data_ptr(), first.nbytes()) == 0;
+}
+
+inline std::string describe(ScalarType dtype, const Integers& shape) {
+  std::string text = dtype_name(dtype) + "[";
+  for (std::size_t dim = 0; dim < shape.size(); ++dim) {
+    text += (dim == 0 ? "" : ", ") + std::to_string(shape[dim]);
+  }
+  return text + "]";
+}
+
+// A Tensor or a TensorPtr, borrowed for one call.
+class TensorRef {
+ public:
+  TensorRef(const Tensor& tensor) : tensor_(&tensor) {}
+  TensorRef(const TensorPtr& tensor) : tensor_(tensor.get()) {}
+
+  // Null if there is no tensor, or if it has elements and no memory.
+  const Tensor* get() const {
+    const bool usable = tensor_ != nullptr && tensor_->unsafeGetTensorImpl() != nullptr &&
+                        (tensor_->const_data_ptr() != nullptr || tensor_->numel() == 0);
+    return usable ? tensor_ : nullptr;
+  }
+
+ private:
+  const Tensor* tensor_;
+};
+
+// A Python number travels as a tensor with no dimensions.
+template <ScalarType Type, typename Number>
+TensorPtr number(Number value) {
+  using Stored = typename executorch::runtime::ScalarTypeToCppType<Type>::type;
+  TensorPtr tensor = zeros(Type, {});
+  if (tensor) *tensor->template mutable_data_ptr<Stored>() = static_cast<Stored>(value);
+  return tensor;
+}
