@@ -47,12 +47,13 @@ class Attributes:
     """The model's attributes at one moment, and the variables that its methods close over."""
 
     def __init__(self, model: nn.Module, functions: Iterable[Any] = ()) -> None:
+        self._roots = (model, tuple(functions))
         self.tensors: dict[str, torch.Tensor] = {}
         self._places: dict[str, tuple[Any, Any]] = {}
         self._holders: list[_Holder] = []
         self._seen: set[int] = set()
         self._walk("", model)
-        for function in functions:
+        for function in self._roots[1]:
             self._walk_function(function)
 
     def matching(self, pattern: str) -> list[str]:
@@ -76,6 +77,12 @@ class Attributes:
             container.cell_contents = tensor
         else:
             container[key] = tensor
+
+    def with_copies_of(self, names: Iterable[str]) -> "Attributes":
+        """The attributes after each of these tensors is replaced by a copy of its own."""
+        for name in names:
+            self.assign(name, self.tensors[name].detach().clone())
+        return Attributes(*self._roots)
 
     def changes(self) -> dict[str, Any]:
         """What each name that was assigned, added or deleted holds now."""

@@ -4,12 +4,14 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from attrs import evolve
 from executorch.exir.tensor import scalar_type_map
 
 from multientry.state import limits
 from multientry.state.errors import Error
 from multientry.state.signature import (
     GroupSpec,
+    Leaf,
     LiteralSpec,
     NumberSpec,
     Size,
@@ -89,6 +91,13 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
             return type(tree)(*items)
         return items if isinstance(tree, list) else tuple(items)
     return function(tree)
+
+
+def map_specs(spec: Spec, companions: Iterator[Any], function: Callable[[Leaf, Any], Leaf]) -> Spec:
+    """The spec with each leaf changed by `function`, which also gets the next companion."""
+    if isinstance(spec, GroupSpec):
+        return evolve(spec, items=tuple(map_specs(i, companions, function) for i in spec.items))
+    return function(spec, next(companions))
 
 
 def _items(tree: tuple[Any, ...] | list[Any] | dict[Any, Any]) -> list[Any]:

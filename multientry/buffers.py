@@ -11,7 +11,7 @@ from multientry.notation import printable, value_text
 from multientry.runner import Blocks, Runner
 from multientry.state.errors import Error
 from multientry.state.layout import Buffer
-from multientry.tensors import Unfit, as_tensor, copied, dense, repeats_elements
+from multientry.tensors import Unfit, as_tensor, copied, fill, repeats_elements, same_bytes
 
 _LISTED = 20
 
@@ -97,14 +97,14 @@ class Buffers(Mapping[str, Tensor]):
                 trial = torch.empty_like(self._blocks[block])
                 views = {buffer.name: _view(trial, buffer) for buffer in buffers}
                 for name, view in views.items():
-                    _fill(view, values[name])
-                found += [n for n, view in views.items() if not _same_bytes(view, values[n])]
+                    fill(view, values[name])
+                found += [n for n, view in views.items() if not same_bytes(view, values[n])]
         return found
 
     def _write(self, values: Mapping[str, Tensor]) -> None:
         with self._runner.lock:
             for name, value in values.items():
-                _fill(self._view(name), value)
+                fill(self._view(name), value)
 
     def _view(self, name: str) -> Tensor:
         if name not in self._buffers:
@@ -116,13 +116,3 @@ class Buffers(Mapping[str, Tensor]):
 
 def _view(block: Tensor, buffer: Buffer) -> Tensor:
     return block.as_strided(buffer.shape, buffer.strides, block.storage_offset() + buffer.start)
-
-
-def _fill(view: Tensor, value: Tensor) -> None:
-    # torch refuses to copy into an expanded dimension.
-    once = tuple(slice(None if stride else 1) for stride in view.stride())
-    view[once].copy_(value[once])
-
-
-def _same_bytes(first: Tensor, second: Tensor) -> bool:
-    return torch.equal(*(dense(t).view(-1).view(torch.uint8) for t in (first, second)))

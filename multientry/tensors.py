@@ -45,6 +45,16 @@ def copied(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
+def fill(view: torch.Tensor, value: torch.Tensor) -> None:
+    """`view.copy_(value)`, also where `view` has an expanded dimension, which torch refuses."""
+    once = tuple(slice(None if stride else 1) for stride in view.stride())
+    view[once].copy_(value[once])
+
+
+def same_bytes(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return torch.equal(*(copied(t).view(-1).view(torch.uint8) for t in (first, second)))
+
+
 def write_back(target: Any, result: torch.Tensor) -> None:
     """Gives a caller's tensor or array what a method wrote to its dense stand-in."""
     if isinstance(target, np.ndarray):

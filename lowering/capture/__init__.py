@@ -1,0 +1,1 @@
+"""Traces Python methods into graphs. `program.capture` is the way in."""

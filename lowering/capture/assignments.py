@@ -1,0 +1,98 @@
+"""`self.h = new`, as a write.
+
+In eager an assignment also changes which tensors share memory, and a file's layout is fixed.
+That is only visible to a later write in place, so the facts needed to rule one out are kept.
+"""
+
+from collections import Counter
+from typing import Any
+
+import torch
+from attrs import frozen
+
+from multientry.lowering.attributes import ABSENT
+from multientry.lowering.capture.recorder import Recorder
+from multientry.lowering.graph import Value
+from multientry.lowering.sizes import plain, shape_of
+from multientry.state.errors import Error
+
+
+@frozen(eq=False)
+class Assignments:
+    """What a method does to the sources' memory.
+
+    `in_place` has the line of each source that it writes in place. `moves` pairs a source with
+    another whose memory it takes. `sharing` lists sources that end up in one memory.
+    """
+
+    in_place: dict[Value, str]
+    moves: list[tuple[Value, Value]]
+    sharing: list[tuple[Value, ...]]
+
+
+class Untie(Exception):
+    """One of these names is assigned alone, so they cannot stay in one block."""
+
+    def __init__(self, names: tuple[str, ...]) -> None:
+        self.names = names
+
+
+class BadAssignment(Error):
+    """An assignment that a file cannot mirror. It knows its attribute but not its line."""
+
+    def __init__(self, name: str, message: str) -> None:
+        super().__init__(message)
+        self.name = name
+
+
+def apply_assignments(recorder: Recorder, changes: dict[str, Any]) -> Assignments:
+    sources = recorder.sources
+    in_place = {s: recorder.write_lines[m] for s, m in recorder.memories.items() if m in recorder.versions}
+    for name, tensor in sources.tensors.items():
+        if id(tensor) in recorder.repointed:
+            changes.setdefault(name, recorder.repointed[id(tensor)])
+    for name, new in changes.items():
+        _check(name, sources.tensors.get(name), new)
+    assigned = {}
+    for name, new in changes.items():
+        source = sources.named(name).source
+        same = all(changes.get(n) is new for n in source.names)
+        if not same or len({id(sources.tensors[n]) for n in source.names}) > 1:
+            raise Untie(source.names)
+        assigned[source] = (sources.tensors[name], recorder.view_of(new).memory, recorder.read(new))
+
+    owners = {memory: source for source, memory in recorder.memories.items()}
+    moves = [(source, owners[memory]) for source, (_, memory, _) in assigned.items() if memory in owners]
+    holders = {source: memory for memory, source in owners.items()}
+    holders |= {source: memory for source, (_, memory, _) in assigned.items()}
+    sharing = [
+        tuple(source for source in holders if holders[source] is memory)
+        for memory, count in Counter(holders.values()).items()
+        if count > 1
+    ]
+    for old, _, value in assigned.values():
+        recorder.fakes.pop(id(old), None)  # An assignment to .data has pointed it elsewhere.
+        recorder.write(old, recorder.writer.view(value, old.shape))
+    return Assignments(in_place, moves, sharing)
+
+
+def _check(name: str, old: torch.Tensor | None, new: Any) -> None:
+    if old is None:
+        raise BadAssignment(
+            name,
+            f"It changes {name}, which is not a tensor at export, so the file cannot keep it.\n"
+            "Make it a buffer with an initial value, and write to that.",
+        )
+    if isinstance(new, torch.Tensor) and (new.dtype, shape_of(new.shape)) == (old.dtype, old.shape):
+        return
+    raise BadAssignment(
+        name,
+        f"It changes {name} from {_kind(old)} to {_kind(new)}, but a buffer keeps its shape and "
+        "dtype.\nGive it its full size from the start and write to a part, or convert the value.",
+    )
+
+
+def _kind(value: Any) -> str:
+    if isinstance(value, torch.Tensor):
+        return f"{value.dtype} of shape {tuple(map(plain, value.shape))}"
+    return "nothing" if value is ABSENT or value is None else f"a {type(value).__name__}"

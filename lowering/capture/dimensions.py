@@ -1,0 +1,126 @@
+"""Reading `dynamic_shapes`, which is written as for torch.export."""
+
+import inspect
+import math
+from typing import Any
+
+import sympy
+import torch
+from attrs import frozen
+from torch.export import Dim
+from torch.export.dynamic_shapes import ShapesCollection, _DerivedDim, _DimHint, _DimHintType
+
+from multientry.lowering.declarations import MethodDeclaration
+from multientry.lowering.trees import flatten, map_leaves
+from multientry.state.errors import Error
+
+
+@frozen
+class Dimension:
+    """A dynamic size. One that is `automatic` may turn out to be fixed."""
+
+    name: str
+    low: int
+    high: float
+    example: int
+    automatic: bool = False
+
+
+@frozen
+class Scaled:
+    """The size `scale * dimension + shift`."""
+
+    dimension: Dimension
+    scale: int = 1
+    shift: int = 0
+
+
+def dynamic_sizes(method: MethodDeclaration) -> list[dict[int, Scaled]]:
+    """For each leaf of the arguments, its dynamic sizes by dimension."""
+    arguments, shapes = method.arguments(), method.dynamic_shapes
+    if isinstance(shapes, ShapesCollection):
+        shapes = map_leaves(lambda leaf: shapes._shapes.get(id(leaf)), arguments)
+    reader = _Reader(method.name)
+    by_name = _by_parameter(method, arguments, shapes)
+    return [
+        sizes
+        for name, value in arguments.items()
+        for sizes in reader.read(value, by_name.get(name), name)
+    ]
+
+
+def _by_parameter(method: MethodDeclaration, arguments: dict[str, Any], shapes: Any) -> Any:
+    if isinstance(shapes, tuple | list) and len(shapes) > 0:
+        rest, by_name = list(shapes), {}
+        for name, parameter in method.signature().parameters.items():
+            if parameter.kind is inspect.Parameter.VAR_POSITIONAL and rest:
+                count = len(arguments[name])
+                nested = len(rest) == 1 and count > 1
+                by_name[name], rest = (rest[0], []) if nested else (rest[:count], rest[count:])
+            elif rest:
+                by_name[name] = rest.pop(0)
+        if not rest and len(shapes) >= min(len(method.example), len(arguments)):
+            return by_name
+    elif not shapes or (isinstance(shapes, dict) and shapes.keys() <= arguments.keys()):
+        return shapes or {}
+    raise Error(
+        f"The dynamic_shapes of {method.name} do not fit its arguments ({', '.join(arguments)}). "
+        "Pass a tuple with an entry for each, or a dict by name."
+    )
+
+
+class _Reader:
+    def __init__(self, method: str) -> None:
+        self.method = method
+        self.dimensions: dict[str, Dimension] = {}
+
+    def read(self, value: Any, shapes: Any, path: str) -> list[dict[int, Scaled]]:
+        if shapes is None or not isinstance(value, torch.Tensor | tuple | list | dict):
+            return [{} for _ in flatten(value)]
+        entries = dict(enumerate(shapes)) if isinstance(shapes, tuple | list) else shapes
+        keys = value.keys() if isinstance(value, dict) else None
+        if isinstance(value, torch.Tensor):
+            keys = range(-value.dim(), value.dim())  # type: ignore[assignment]
+        keys = range(len(value)) if keys is None else keys  # type: ignore[assignment]
+        if not isinstance(entries, dict) or not all(key in keys for key in entries):  # type: ignore[operator]
+            raise self.misfit(path, f"{shapes!r} does not have its structure")
+        if not isinstance(value, torch.Tensor):
+            parts = [self.read(value[k], entries.get(k), f"{path}[{k!r}]") for k in keys]  # type: ignore[union-attr]
+            return [sizes for part in parts for sizes in part]
+        sizes = {d % value.dim(): self.size(value.shape[d], e, path, d) for d, e in entries.items()}
+        return [{dim: size for dim, size in sizes.items() if size is not None}]
+
+    def size(self, example: int, entry: Any, path: str, dim: int) -> Scaled | None:
+        if isinstance(entry, _DimHint) and entry.type is not _DimHintType.STATIC:
+            bounds = (entry.min or 0, math.inf if entry.max is None else entry.max)
+            automatic = entry.type is _DimHintType.AUTO
+            return self.scaled(Dimension(f"{path}.shape[{dim}]", *bounds, example, automatic), path)
+        if entry is None or isinstance(entry, _DimHint) or entry == example:
+            return None
+        if not isinstance(entry, Dim):
+            raise self.misfit(path, f"its size {example} is not {entry!r}")
+        root, scale, shift = entry, 1, 0
+        if isinstance(entry, _DerivedDim):
+            root, shift = entry.root, int(entry.fn(sympy.Integer(0)))
+            scale = int(entry.fn(sympy.Integer(1))) - shift
+        if (example - shift) % scale:
+            raise self.misfit(path, f"its size {example} is not of the form {entry.__name__}")
+        high = root.max if isinstance(root.max, int) and root.max < 2**62 else math.inf
+        low = max(root.min, -(shift // scale))
+        dimension = Dimension(root.__name__, low, high, (example - shift) // scale)
+        return self.scaled(dimension, path, scale, shift)
+
+    def scaled(self, dimension: Dimension, path: str, scale: int = 1, shift: int = 0) -> Scaled:
+        name, low, high, example = dimension.name, dimension.low, dimension.high, dimension.example
+        if not low <= example <= high:
+            raise self.misfit(path, f"{name} is {example} there, outside {low} to {high}")
+        if self.dimensions.setdefault(name, dimension) != dimension:
+            earlier = self.dimensions[name].example
+            raise self.misfit(path, f"{name} is {example} there, and {earlier} or other before")
+        return Scaled(dimension, scale, shift)
+
+    def misfit(self, path: str, reason: str) -> Error:
+        return Error(
+            f"The example of {self.method} does not fit dynamic_shapes at {path}: {reason}. "
+            "Change one of the two."
+        )

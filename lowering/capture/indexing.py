@@ -1,0 +1,208 @@
+"""Reads and writes by index. Each index is checked on its own dimension before it is used."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._prims_common import canonicalize_dim
+from torch.fx.experimental.symbolic_shapes import statically_known_true as certain
+
+from multientry.lowering.capture.recorder import Recorder
+from multientry.lowering.capture.regions import Selection, gather, scatter
+from multientry.lowering.capture.rules import rule
+from multientry.lowering.capture.views import broadcast_to, describe_dimension, require
+from multientry.lowering.graph import Value
+from multientry.lowering.sizes import Number, shape_of
+from multientry.lowering.writer import Writer
+from multientry.state.manifest import Check
+
+aten = torch.ops.aten
+_MASKS = (torch.bool, torch.uint8)
+
+
+def checked(writer: Writer, index: Value, size: Number, wraps: bool) -> Value:
+    """`index` as positions from 0, after a check that eager would accept it."""
+    if index.dtype not in (torch.int64, torch.int32):
+        raise IndexError(f"an index must be an integer tensor, not {index.dtype}")
+    index = writer.cast(index, torch.int64)
+    # The kernels check an index even when the rows that they would copy are empty.
+    probe, flat = writer.full((size, 0), 0, torch.uint8), writer.view(index, (index.numel,))
+    check = Check(f"an index is out of range for {describe_dimension(size)}", writer.line)
+    call = (aten.index.Tensor, probe, (flat,)) if wraps else (aten.index_select.default, probe, 0, flat)
+    writer.call(*call, dtype=torch.uint8, shape=(index.numel, 0), check=check)
+    if not wraps:
+        return index
+    # The in-place kernel rejects negative indices, so wrap them first.
+    shifted = writer.pointwise(aten.add.Scalar, index, size)
+    return writer.pointwise(aten.remainder.Scalar, shifted, size)
+
+
+def _select(recorder: Recorder, x: Tensor, indices: list[Any], wraps: Any) -> Selection:
+    """`wraps` holds the dimensions on which eager takes a negative index from the end."""
+    if len(indices) > x.dim():
+        raise IndexError(f"too many indices for a tensor of {x.dim()} dimensions")
+    view = recorder.view_of(x)
+    dims = [dim for dim, index in enumerate(indices) if index is not None]
+    shape = shape_of(torch.broadcast_shapes(*(indices[dim].shape for dim in dims)))
+    positions = []
+    for dim in dims:
+        size, stride = view.axes[dim]
+        index = recorder.read(indices[dim])
+        positions.append((checked(recorder.writer, index, size, dim in wraps), stride))
+    axes = tuple(axis for dim, axis in enumerate(view.axes) if dim not in dims)
+    adjacent = dims == list(range(dims[0], dims[-1] + 1))
+    return Selection(axes, view.offset, tuple(positions), shape, dims[0] if adjacent else 0)
+
+
+def _get(recorder: Recorder, x: Tensor, indices: list[Any], wraps: Any = ()) -> Tensor:
+    selection = _select(recorder, x, indices, wraps)
+    base = recorder.current(recorder.view_of(x).memory)
+    return recorder.tensor(gather(recorder.writer, base, selection))
+
+
+def _put(
+    recorder: Recorder, x: Tensor, indices: list[Any], update: Any, add: bool, wraps: Any = ()
+) -> Tensor:
+    if not isinstance(update, Tensor):
+        update = x.new_full((), update)
+    if update.dtype != x.dtype and update.dim():
+        raise RuntimeError(f"a value of {update.dtype} cannot be put in a tensor of {x.dtype}")
+    selection = _select(recorder, x, indices, wraps)
+    shape = [recorder.symbols.symint(size) for size in selection.shape]
+    value = recorder.read(broadcast_to(recorder, update.to(x.dtype), shape))
+    memory = recorder.view_of(x).memory
+    recorder.update(memory, scatter(recorder.writer, recorder.current(memory), selection, value, add))
+    return x
+
+
+def _without_masks(recorder: Recorder, x: Tensor, indices: list[Any]) -> list[Any]:
+    result: list[Any] = []
+    for index in indices:
+        if index is None or index.dtype not in _MASKS:
+            result.append(index)
+            continue
+        for own, size in zip(index.shape, x.shape[len(result) :], strict=False):
+            require(recorder, own == size, "a mask does not have the shape of what it indexes")
+        result += index.nonzero().unbind(1)
+    return result
+
+
+def _along(x: Tensor, dim: int, index: Tensor) -> tuple[Tensor, list[Any], int]:
+    dim = canonicalize_dim(x.dim(), dim)
+    if index.dim() > 1:
+        raise IndexError("the index must have one dimension")
+    return (x if x.dim() else x[None]), [None] * dim + [index.reshape(-1)], dim
+
+
+def _elementwise(recorder: Recorder, x: Tensor, dim: int, index: Tensor) -> list[Tensor]:
+    """The indices of `gather` and `scatter`, spelt out for every dimension."""
+    if index.dim() != x.dim():
+        raise RuntimeError("the index must have as many dimensions as the tensor")
+    return [
+        index
+        if other == canonicalize_dim(x.dim(), dim)
+        else torch.arange(size).view([-1] + [1] * (x.dim() - other - 1))
+        for other, size in enumerate(index.shape)
+    ]
+
+
+@rule(aten.index.Tensor, aten._unsafe_index.Tensor)
+def index(recorder: Recorder, x: Tensor, indices: list[Any]) -> Tensor:
+    return _get(recorder, x, _without_masks(recorder, x, indices), range(x.dim()))
+
+
+@rule(aten.index_select.default)
+def index_select(recorder: Recorder, x: Tensor, dim: int, index: Tensor) -> Tensor:
+    rows = _get(recorder, *_along(x, dim, index)[:2])
+    return rows if x.dim() else rows.view(())
+
+
+@rule(aten.embedding.default)
+def embedding(recorder: Recorder, table: Tensor, index: Tensor, *_training: Any) -> Tensor:
+    return _get(recorder, table, [index])
+
+
+@rule(aten.gather.default)
+def gather_(recorder: Recorder, x: Tensor, dim: int, index: Tensor, _sparse: bool) -> Tensor:
+    rows, positions = torch.atleast_1d(x), torch.atleast_1d(index)
+    return _get(recorder, rows, _elementwise(recorder, rows, dim, positions)).view(index.shape)
+
+
+@rule(aten.index_put_.default, aten._index_put_impl_.default)
+def index_put_(
+    recorder: Recorder, x: Tensor, indices: list[Any], update: Tensor, add: bool, *_unsafe: bool
+) -> Tensor:
+    *skipped, mask = indices
+    is_fill = not add and certain(update.numel() == 1) and all(i is None for i in skipped)
+    if is_fill and mask.dtype in _MASKS:
+        spread = mask.bool()[(..., *[None] * (x.dim() - len(skipped) - mask.dim()))]
+        return x.copy_(torch.where(spread, update.reshape(()).to(x.dtype), x))
+    return _put(recorder, x, _without_masks(recorder, x, indices), update, add, range(x.dim()))
+
+
+@rule(aten.index_copy_.default)
+def index_copy_(recorder: Recorder, x: Tensor, dim: int, index: Tensor, rows: Tensor) -> Tensor:
+    return index_add_(recorder, x, dim, index, rows, None)
+
+
+@rule(aten.index_add_.default)
+def index_add_(
+    recorder: Recorder, x: Tensor, dim: int, index: Tensor, rows: Tensor, alpha: Any
+) -> Tensor:
+    target, indices, dim = _along(x, dim, index)
+    rows = torch.atleast_1d(rows)
+    wanted = [*target.shape[:dim], indices[dim].shape[0], *target.shape[dim + 1 :]]
+    for own, size in zip(rows.shape, wanted, strict=True):
+        require(recorder, own == size, "the source does not fit the index and the destination")
+    scaled = rows if alpha is None or certain(alpha == 1) else rows * alpha
+    _put(recorder, target, indices, scaled, alpha is not None)
+    return x
+
+
+@rule(aten.index_fill_.int_Scalar, aten.index_fill_.int_Tensor)
+def index_fill_(recorder: Recorder, x: Tensor, dim: int, index: Tensor, fill: Any) -> Tensor:
+    target, indices, dim = _along(x, dim, index)
+    _put(recorder, target, indices, fill, False, [dim])
+    return x
+
+
+@rule(aten.scatter_.src, aten.scatter_.value)
+def scatter_(
+    recorder: Recorder, x: Tensor, dim: int, index: Tensor, update: Any, add: bool = False
+) -> Tensor:
+    target, index = torch.atleast_1d(x), torch.atleast_1d(index)
+    if isinstance(update, Tensor):
+        update = torch.atleast_1d(update)
+        for other, size in enumerate(index.shape):
+            update = update.narrow(other, 0, size)
+    _put(recorder, target, _elementwise(recorder, target, dim, index), update, add)
+    return x
+
+
+@rule(aten.scatter_add_.default)
+def scatter_add_(recorder: Recorder, x: Tensor, dim: int, index: Tensor, update: Tensor) -> Tensor:
+    return scatter_(recorder, x, dim, index, update, True)  # type: ignore[no-any-return]
+
+
+@rule(aten.slice_scatter.default)
+def slice_scatter(recorder: Recorder, x: Tensor, update: Tensor, *where: Any) -> Tensor:
+    return _scattered(x, update, aten.slice.Tensor, where)
+
+
+@rule(aten.select_scatter.default)
+def select_scatter(recorder: Recorder, x: Tensor, update: Tensor, *where: Any) -> Tensor:
+    return _scattered(x, update, aten.select.int, where)
+
+
+@rule(aten.diagonal_scatter.default)
+def diagonal_scatter(recorder: Recorder, x: Tensor, update: Tensor, *where: Any) -> Tensor:
+    return _scattered(x, update, aten.diagonal.default, where)
+
+
+def _scattered(x: Tensor, update: Tensor, view: Any, where: tuple[Any, ...]) -> Tensor:
+    result = x.clone()
+    part = view(result, *where)
+    for own, size in zip(update.shape, part.shape, strict=True):
+        torch._check(own == size, lambda: "the source does not fit the destination")
+    part.copy_(update)
+    return result

@@ -1,0 +1,232 @@
+"""A captured method as one function and its signature."""
+
+import inspect
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import sympy
+import torch
+from attrs import evolve, frozen
+from torch.utils._sympy.functions import FloorDiv
+
+from multientry.lowering.capture.dimensions import Dimension, Scaled
+from multientry.lowering.capture.method import Captured
+from multientry.lowering.capture.trace import Box, Trace
+from multientry.lowering.graph import Block, Function, Op, Value, map_values
+from multientry.lowering.sizes import Ranges, interval, plain, shape_of
+from multientry.lowering.trees import describe, flatten, map_specs
+from multientry.lowering.writer import Writer
+from multientry.state.errors import Error, explain
+from multientry.state.signature import (
+    NUMBER_DTYPES,
+    Leaf,
+    NumberSpec,
+    Parameter,
+    Signature,
+    Size,
+    TensorSpec,
+    leaves,
+)
+
+_PASSING: dict[Any, Any] = dict(
+    zip(inspect._ParameterKind, ("positional", "either", "args", "keyword", "kwargs"), strict=True)
+)
+
+
+@frozen(eq=False)
+class Entry:
+    """A method in the making."""
+
+    function: Function
+    signature: Signature
+    role: Any = "method"
+    doc: str = ""
+
+
+def join(captured: Captured) -> Entry:
+    method, traces = captured.subject.method, [trace for _, trace in captured.pieces]
+    bounds = _bounds(captured)
+    ranges = Ranges()
+    for trace in traces:
+        ranges.known |= trace.ranges.known
+    sizes = {}
+    for dimension, (low, high) in bounds.items():
+        used = (trace.dimensions[dimension] for trace in traces)
+        symbol = next((s for s in used if isinstance(s, sympy.Symbol)), None)
+        sizes[dimension] = ranges.new_symbol(low, high) if symbol is None else symbol
+        ranges.known[sizes[dimension]] = interval(low, high)
+    writer = Writer(ranges)
+    inputs = _inputs(writer, captured, sizes)
+
+    def target(trace: Trace, written: Value) -> Value:
+        return next((inputs[p] for p, own in trace.inputs.items() if own is written), written)
+
+    writes = [{target(t, w): change for w, change in t.writes.items()} for t in traces]
+    lines = {written: line for each in writes for written, (_, line) in each.items()}
+
+    def piece(index: int) -> list[Any]:
+        results, rename = _inline(writer, traces[index], inputs)
+        finals = [rename(writes[index][t][0]) if t in writes[index] else t for t in lines]
+        return [*results, *finals]
+
+    outcome = _choose(writer, captured, sizes, piece)
+    results = outcome[: len(outcome) - len(lines)]
+    for (written, writer.line), final in zip(lines.items(), outcome[len(results) :], strict=True):
+        writer.node(Op.STORE, [written, final])
+    body = Block(
+        tuple(writer.nodes), tuple(r for r in results if r is not None), tuple(inputs.values())
+    )
+    mutated = {position for position, value in inputs.items() if value in lines}
+    result = map_specs(traces[0].spec, iter(results), lambda s, r: _bounded(ranges, s, r))
+    signature = Signature(tuple(_parameters(captured, bounds, mutated)), result)
+    doc = inspect.getdoc(method.function) or ""
+    return Entry(Function(method.name, body, ranges), signature, doc=doc)
+
+
+def _bounds(captured: Captured) -> dict[Dimension, tuple[int, int]]:
+    """The values of each dimension that some trace accepts."""
+    bounds = {}
+    for dimension in captured.pieces[0][0]:
+        each = [trace.ranges.bounds(trace.dimensions[dimension]) for _, trace in captured.pieces]
+        low, high = min(b[0] for b in each), max(b[1] for b in each)
+        name = captured.subject.method.name
+        if not low <= dimension.example <= high:
+            raise Error(
+                f"The example does not fit {name}: {dimension.name} is {dimension.example}, and "
+                f"the code needs {low} to {high}. Pass an example that the method accepts."
+            )
+        if low == high and dimension.low < dimension.high and not dimension.automatic:
+            checks = [node.line for node in captured.pieces[0][1].nodes if node.op is Op.ASSERT]
+            raise explain(
+                f"{name} works only if {dimension.name} is {low}, but that size is declared dynamic.",
+                checks[0] if checks else "",
+                "Take it out of dynamic_shapes, or write the code for any size.",
+            )
+        bounds[dimension] = (low, high)
+    return bounds
+
+
+def _inputs(writer: Writer, captured: Captured, sizes: dict[Dimension, Any]) -> dict[int, Value]:
+    """The method's inputs, and the nodes that read each dimension off them."""
+    inputs = {}
+    for position, traced in captured.pieces[0][1].inputs.items():
+        dynamic = captured.subject.sizes[position]
+        shape = list(traced.shape)
+        for dim, size in dynamic.items():
+            shape[dim] = sizes[size.dimension] * size.scale + size.shift
+        inputs[position] = Value(traced.dtype, shape_of(shape))
+        for dim, size in dynamic.items():
+            symbol = sizes[size.dimension]
+            if symbol not in writer.producers:
+                own = writer.ranges.new_symbol(*writer.ranges.bounds(shape[dim]))
+                writer.node(Op.SIZE, [inputs[position], dim], [own])
+                writer.node(Op.LET, [FloorDiv(own - size.shift, size.scale)], [symbol])
+    return inputs
+
+
+def _inline(writer: Writer, trace: Trace, inputs: dict[int, Value]) -> tuple[list[Any], Any]:
+    renamed = {own: writer.view(inputs[p], own.shape) for p, own in trace.inputs.items()}
+
+    def rename(arg: Any) -> Any:
+        return map_values(lambda value: renamed.get(value, value), arg)
+
+    def copy(block: Block) -> Block:
+        nodes = (evolve(n, args=rename(n.args), blocks=tuple(map(copy, n.blocks))) for n in block.nodes)
+        return evolve(block, nodes=tuple(nodes), results=rename(block.results))
+
+    for node in copy(Block(tuple(trace.nodes))).nodes:
+        writer.add(node)
+    return list(map(rename, trace.results)), rename
+
+
+def _choose(writer: Writer, captured: Captured, sizes: Any, piece: Any, index: int = 0) -> list[Any]:
+    """Runs the first piece from `index` on whose box holds the sizes."""
+    inside = _inside(writer.ranges, captured.pieces[index][0], sizes)
+    if index == len(captured.pieces) - 1:
+        writer.require(inside, "the method does not accept these sizes")
+        return piece(index)  # type: ignore[no-any-return]
+    spec = captured.pieces[index][1].spec
+    kinds = [leaf for _, leaf in leaves(spec, "")]
+    blocks, outcome = [], []
+    for run in (lambda: piece(index), lambda: _choose(writer, captured, sizes, piece, index + 1)):
+        with writer.block() as nodes:
+            outcome = run()
+            # A branch hands on tensors alone.
+            passed = [
+                writer.full((), x, NUMBER_DTYPES[kind.type]) if isinstance(kind, NumberSpec) else x
+                for x, kind in zip(outcome, kinds + [None] * len(outcome), strict=False)
+            ]
+        blocks.append(Block(tuple(nodes), tuple(x for x in passed if isinstance(x, Value))))
+    ranks = [[len(value.shape) for value in block.results] for block in blocks]
+    if ranks[0] != ranks[1] or spec != captured.pieces[index + 1][1].spec:
+        raise Error(
+            f"What {captured.subject.method.name} returns has another rank, dtype or structure for "
+            "some dynamic sizes. Narrow the Dim, or give squeeze the dimensions to drop."
+        )
+    merged = iter(writer.cond(inside, blocks, writer.ranges.new_symbol))
+    outcome = [next(merged) if isinstance(x, Value) else x for x in passed]
+    for place, kind in enumerate(kinds):
+        if isinstance(kind, NumberSpec):
+            outcome[place] = writer.node(Op.ITEM, [outcome[place]], [sympy.Dummy()]).result
+    return outcome
+
+
+def _inside(ranges: Ranges, box: Box, sizes: dict[Dimension, Any]) -> Any:
+    facts = []
+    for dimension, (low, high) in box.items():
+        least, most = ranges.bounds(sizes[dimension])
+        facts += [sizes[dimension] >= low] if low > least else []
+        facts += [sizes[dimension] <= high] if high < most else []
+    return plain(sympy.And(*facts))
+
+
+def _bounded(ranges: Ranges, spec: Leaf, result: Any) -> Leaf:
+    if not isinstance(spec, TensorSpec):
+        return spec
+    bounds = map(ranges.bounds, result.shape)
+    return evolve(spec, shape=tuple(Size(int(max(low, 0)), high) for low, high in bounds))
+
+
+def _parameters(
+    captured: Captured, bounds: dict[Dimension, tuple[int, int]], mutated: set[int]
+) -> Iterator[Parameter]:
+    def size(fixed: Size, scaled: Scaled | None) -> Size:
+        if scaled is None:
+            return fixed
+        low, high = (bound * scaled.scale + scaled.shift for bound in bounds[scaled.dimension])
+        return fixed if low == high else Size(low, high, scaled.dimension.name, scaled.scale, scaled.shift)
+
+    def refine(spec: Leaf, position: int) -> Leaf:
+        if isinstance(spec, TensorSpec):
+            dynamic = captured.subject.sizes[position]
+            shape = tuple(size(fixed, dynamic.get(dim)) for dim, fixed in enumerate(spec.shape))
+            return evolve(spec, shape=shape, mutated=position in mutated)
+        if isinstance(spec, NumberSpec):
+            return evolve(spec, fixed=captured.fixed.get(position))
+        return spec
+
+    method = captured.subject.method
+    positions = iter(range(len(captured.subject.sizes)))
+    for name, example in method.arguments().items():
+        parameter = method.signature().parameters[name]
+        spec = map_specs(describe(example, name), positions, refine)
+        yield Parameter(name, spec, _PASSING[parameter.kind], _default(parameter.default, example))
+
+
+def _default(default: Any, example: Any) -> tuple[Any, ...] | None:
+    def outline(tree: Any) -> Any:
+        # An int may stand for a float.
+        return map_specs(describe(tree, ""), itertools.count(), _without_number_type)
+
+    try:
+        fits = default is not inspect.Parameter.empty and outline(default) == outline(example)
+    except Error:
+        fits = False
+    if not fits:
+        return None
+    return tuple(x.tolist() if isinstance(x, torch.Tensor) else x for x in flatten(default))
+
+
+def _without_number_type(spec: Leaf, _position: int) -> Leaf:
+    return NumberSpec("float") if isinstance(spec, NumberSpec) else spec

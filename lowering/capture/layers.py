@@ -1,0 +1,209 @@
+"""Matrix products, attention, convolution and normalisation."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true as certain
+
+from multientry.lowering.capture.elementwise import wide
+from multientry.lowering.capture.recorder import Recorder, View
+from multientry.lowering.capture.rules import rule
+from multientry.lowering.capture.views import require
+from multientry.lowering.graph import Op, Value
+from multientry.lowering.sizes import plain, shape_of
+
+aten = torch.ops.aten
+
+
+def _read_wide(recorder: Recorder, x: Tensor) -> Value:
+    return recorder.writer.cast(recorder.read(x), wide(x.dtype))
+
+
+def _matrices(recorder: Recorder, x: Tensor) -> Value:
+    """`x`, with the batch dimensions that it only repeats left to broadcast."""
+    view = recorder.view_of(x)
+    batch = tuple((1 if stride == 0 else size, stride) for size, stride in view.axes[:-2])
+    value = recorder.read_view(View(view.memory, batch + view.axes[-2:], view.offset))
+    return recorder.writer.cast(value, wide(x.dtype))
+
+
+def _product(recorder: Recorder, left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    if left.dtype != right.dtype:
+        raise RuntimeError(f"cannot multiply matrices of {left.dtype} and {right.dtype}")
+    require(recorder, left.shape[-1] == right.shape[-2], "the sizes of two matrices do not fit")
+    batch = torch.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    transposed = certain(right.stride(-2) == 1) and not (
+        certain(right.stride(-1) == 1) and certain(right.shape[-2] == 1)
+    )
+    writer = recorder.writer
+    product = writer.matmul(
+        _read_wide(recorder, left),
+        _matrices(recorder, right.mT if transposed else right),
+        transposed,
+        None if bias is None else _read_wide(recorder, bias),
+    )
+    whole = writer.expand(product, shape_of((*batch, left.shape[-2], right.shape[-1])))
+    return recorder.tensor(writer.cast(whole, left.dtype))
+
+
+@rule(aten.matmul.default, aten.mm.default, aten.bmm.default, aten.mv.default, aten.dot.default)
+def matmul(recorder: Recorder, left: Tensor, right: Tensor) -> Tensor:
+    if right.dim() == 1:
+        return (left @ right[:, None]).squeeze(-1)
+    if left.dim() == 1:
+        return (left[None] @ right).squeeze(-2)
+    return _product(recorder, left, right)
+
+
+@rule(aten.linear.default)
+def linear(recorder: Recorder, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if bias is None:
+        return x @ weight.t()
+    if x.dim() == 1 or weight.dim() == 1:
+        return x @ weight.t() + bias
+    return addmm(recorder, bias, x, weight.t(), 1, 1)  # type: ignore[no-any-return]
+
+
+@rule(aten.addmm.default, aten.baddbmm.default)
+def addmm(
+    recorder: Recorder, bias: Tensor, left: Tensor, right: Tensor, beta: Any, alpha: Any
+) -> Tensor:
+    unscaled = certain(beta == 1) and certain(alpha == 1)
+    if unscaled and bias.dim() == 1 and certain(bias.shape[0] == right.shape[-1]):
+        return _product(recorder, left, right, bias)
+    product = left @ right if certain(alpha == 1) else left @ right * alpha
+    if certain(beta == 0):
+        return product
+    return product + (bias if certain(beta == 1) else bias * beta)
+
+
+@rule(aten.scaled_dot_product_attention.default)
+def attention(
+    recorder: Recorder,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout: float,
+    is_causal: bool,
+    scale: Any,
+    has_groups: bool,
+) -> Any:
+    if dropout:
+        return NotImplemented
+    if has_groups:
+        key, value = (_repeat_heads(x, query.shape[-3]) for x in (key, value))
+    if is_causal:
+        mask = torch.arange(key.shape[-2]) <= torch.arange(query.shape[-2])[:, None]
+    require(recorder, query.shape[-1] == key.shape[-1], "queries and keys differ in size")
+    require(recorder, key.shape[-2] == value.shape[-2], "keys and values differ in length")
+    batch = torch.broadcast_shapes(query.shape[:-2], key.shape[:-2], value.shape[:-2])
+    if mask is not None:
+        torch.broadcast_shapes(mask.shape, (*batch, query.shape[-2], key.shape[-2]))
+        mask = torch.atleast_2d(mask)
+    operands = [_read_wide(recorder, x.expand(*batch, -1, -1)) for x in (query, key, value)]
+    result = recorder.writer.call(
+        Op.ATTENTION,
+        *operands,
+        None if mask is None else _matrices(recorder, mask),
+        plain(query.shape[-1] ** -0.5 if scale is None else scale),
+        dtype=wide(query.dtype),
+        shape=shape_of((*batch, query.shape[-2], value.shape[-1])),
+    )
+    # Eager lays the result out as the query is, and callers view it accordingly.
+    same = shape_of(query.shape) == result.shape
+    return recorder.tensor(recorder.writer.cast(result, query.dtype), query if same else None)
+
+
+def _repeat_heads(x: Tensor, heads: int) -> Tensor:
+    sizes = (*x.shape[:-2], heads // x.shape[-3], *x.shape[-2:])
+    return x.unsqueeze(-3).expand(sizes).flatten(-4, -3)
+
+
+@rule(aten.convolution.default, aten._convolution.default)
+def convolution(recorder: Recorder, x: Tensor, weight: Tensor, bias: Any, *options: Any) -> Tensor:
+    stride, padding, dilation, transposed, extra, groups = options[:6]
+    rank = weight.dim() - 2
+    stride, padding, dilation, extra = (
+        shape_of(option * rank if len(option) == 1 else option)
+        for option in (stride, padding, dilation, extra)
+    )
+    options = (stride, padding, dilation, transposed, extra, groups)
+    if all(isinstance(size, int) for size in x.shape):
+        like = recorder.fake_call(aten.convolution.default, x, weight, bias, *options)
+    else:  # PyTorch would branch on the sizes, to choose among its own kernels.
+        like = recorder.blank(x.dtype, _convolved_shape(recorder, x, weight, options))
+    operands = [None if t is None else _read_wide(recorder, t) for t in (x, weight, bias)]
+    result = recorder.writer.call(
+        aten.convolution.default, *operands, *options, dtype=wide(x.dtype), shape=like.shape
+    )
+    return recorder.tensor(recorder.writer.cast(result, x.dtype), like)
+
+
+def _convolved_shape(recorder: Recorder, x: Tensor, weight: Tensor, options: Any) -> list[Any]:
+    stride, padding, dilation, transposed, extra, groups = options
+    channels = weight.shape[0] if transposed else weight.shape[1] * groups
+    require(recorder, x.shape[1] == channels, "a convolution has other channels than its input")
+    shape = [x.shape[0], weight.shape[1] * groups if transposed else weight.shape[0]]
+    for dim, (size, kernel) in enumerate(zip(x.shape[2:], weight.shape[2:], strict=True)):
+        reach = dilation[dim] * (kernel - 1) + 1
+        require(recorder, size >= 1, "the input of a convolution is empty")
+        if transposed:
+            shape.append((size - 1) * stride[dim] - 2 * padding[dim] + reach + extra[dim])
+        else:
+            room = size + 2 * padding[dim] - reach
+            require(recorder, room >= 0, "the input of a convolution is shorter than its kernel")
+            shape.append(room // stride[dim] + 1)
+    return shape
+
+
+@rule(aten.batch_norm.default)
+def batch_norm(
+    recorder: Recorder,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor | None,
+    running_variance: Tensor | None,
+    training: bool,
+    momentum: float,
+    epsilon: float,
+    _cudnn: bool,
+) -> Tensor:
+    """In plain operators, since PyTorch's own updates its statistics without declaring so."""
+    exact = x.to(wide(x.dtype))
+    channels = [-1] + [1] * (x.dim() - 2)
+    if training:
+        dims, count = [0, *range(2, x.dim())], x.numel() // x.shape[1]
+        mean = exact.mean(dims)
+        variance = (exact - mean.view(channels)).square().mean(dims)
+        if running_mean is not None and running_variance is not None:
+            running_mean.mul_(1 - momentum).add_(mean * momentum)
+            running_variance.mul_(1 - momentum).add_(variance * count / (count - 1) * momentum)
+    else:
+        assert running_mean is not None and running_variance is not None
+        mean, variance = running_mean.to(exact.dtype), running_variance.to(exact.dtype)
+    scale = (variance + epsilon).rsqrt() * (1 if weight is None else weight)
+    shift = (0 if bias is None else bias) - mean * scale
+    return (exact * scale.view(channels) + shift.view(channels)).to(x.dtype)
+
+
+@rule(aten.cat.default)
+def cat(recorder: Recorder, tensors: list[Tensor], dim: int) -> Tensor:
+    like = recorder.fake_call(aten.cat.default, tensors, dim)
+    writer, dim = recorder.writer, dim % like.dim()
+    parts = tuple(
+        writer.cast(recorder.read(x), like.dtype)
+        for x in tensors
+        if x.dim() == like.dim() and not certain(x.shape[dim] == 0)
+    )
+    if len(parts) < 2:
+        return recorder.tensor(parts[0], like) if parts else torch.zeros_like(like)
+    joined = writer.call(aten.cat.default, parts, dim, dtype=like.dtype, shape=like.shape)
+    return recorder.tensor(joined, like)
+
+
+@rule(aten.stack.default)
+def stack(recorder: Recorder, tensors: list[Tensor], dim: int) -> Tensor:
+    return torch.cat([x.unsqueeze(dim) for x in tensors], dim)

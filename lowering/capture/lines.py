@@ -1,0 +1,73 @@
+"""Finding the user's line."""
+
+import contextlib
+import functools
+import linecache
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterable
+from types import FrameType
+from typing import Any
+
+_LIBRARIES = {"torch", "sympy", "mpmath", "attr", "numpy", *sys.stdlib_module_names}
+_OURS = ("multientry.lowering", "multientry.state")
+
+
+def current_line() -> str:
+    return _innermost(traceback.walk_stack(sys._getframe(1)))
+
+
+def line_of(error: BaseException) -> str:
+    return _innermost(reversed(list(traceback.walk_tb(error.__traceback__))))
+
+
+def line_that_causes(has_happened: Callable[[], bool], run: Callable[[], object]) -> str:
+    """Runs code again a line at a time, to find an assignment. Python has no hook for one."""
+    lines = [""]
+
+    def watch(frame: FrameType, event: str, _arg: object) -> Any:
+        if not _is_users(frame):
+            return None
+        if has_happened():
+            raise _Found
+        if event == "line":
+            lines.append(_format(frame.f_code.co_filename, frame.f_lineno))
+        elif event == "return" and frame.f_back:
+            lines.append(_innermost(traceback.walk_stack(frame.f_back)))
+        return watch
+
+    earlier = sys.gettrace()
+    sys.settrace(watch)
+    try:
+        with contextlib.suppress(_Found, Exception):
+            run()
+    finally:
+        sys.settrace(earlier)
+    return lines[-1]
+
+
+class _Found(BaseException):
+    pass
+
+
+def _is_users(frame: FrameType) -> bool:
+    module = frame.f_globals.get("__name__") or ""
+    package = module.partition(".")[0]
+    return package not in _LIBRARIES and not module.startswith(_OURS)
+
+
+def _innermost(frames: Iterable[tuple[FrameType, int]]) -> str:
+    for frame, number in frames:
+        if frame.f_globals.get("__name__") == "multientry.lowering.declarations":
+            break
+        if _is_users(frame):
+            return _format(frame.f_code.co_filename, number)
+    return ""
+
+
+@functools.lru_cache(maxsize=4096)
+def _format(path: str, number: int) -> str:
+    # The line ends up in the file, which should not give away the folders of its maker.
+    source = linecache.getline(path, number).strip()
+    return f"{os.path.basename(path)}:{number}" + (f": {source}" if source else "")

@@ -1,0 +1,190 @@
+"""Recording an operator that has no rule: as a view, a write, a kernel call or a decomposition."""
+
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor
+from torch._decomp import decomposition_table
+from torch._ops import OpOverload
+from torch.utils import _pytree as pytree
+
+from multientry.lowering.capture.elementwise import pointwise, refuse_smearing, wide
+from multientry.lowering.capture.recorder import Recorder
+from multientry.lowering.capture.views import require
+from multientry.lowering.graph import Op, Value
+from multientry.lowering.kernels import by_name, has_kernel, is_custom, positional
+from multientry.lowering.sizes import plain, shape_of
+from multientry.state.errors import Error
+
+aten = torch.ops.aten
+
+
+def record(recorder: Recorder, op: OpOverload, args: tuple[Any, ...], kwargs: Any) -> Any:
+    if torch.Tag.inplace_view in op.tags:
+        return _change_view(recorder, op, args, kwargs)
+    if op._can_decompose() and not has_kernel(op):
+        with recorder.decomposing(op):
+            return op.decompose(*args, **kwargs)
+    if is_custom(op):
+        return _custom(recorder, op, args, kwargs)
+    if torch.Tag.nondeterministic_seeded in op.tags:
+        raise Error(
+            f"It draws random numbers with {op}, which would differ from eager's.\n"
+            "Call model.eval(), or pass the random numbers as an argument."
+        )
+    if op.namespace == "aten" and op.is_view:
+        return _view(recorder, op, args, kwargs)
+    if op._schema.is_mutable:
+        return _write(recorder, op, args, kwargs)
+    if torch.Tag.view_copy in op.tags and (view := _sibling(op, op._opname.removesuffix("_copy"))):
+        return pytree.tree_map(torch.clone, view(*args, **kwargs))
+    if has_kernel(op):
+        like = recorder.fake_call(op, *args, **kwargs)
+        if torch.Tag.pointwise in op.tags:
+            return pointwise(recorder, op, positional(op, args, kwargs), like)
+        return _kernel(recorder, op, positional(op, args, kwargs), like)
+    # A primitive's body is the operator that it stands for, which may be where it came from.
+    body = getattr(op, "impl_aten", None) or decomposition_table.get(op)
+    if body is None:
+        raise recorder.no_kernel(op)
+    with recorder.decomposing(op):
+        result = body(*args, **kwargs)
+    if result is NotImplemented:
+        raise recorder.no_kernel(op)
+    return result
+
+
+def _view(recorder: Recorder, op: OpOverload, args: tuple[Any, ...], kwargs: Any) -> Any:
+    base = recorder.view_of(args[0])
+
+    def place(view: Tensor) -> Tensor:
+        if view.dtype != args[0].dtype or view.is_conj() or view.is_neg():
+            raise recorder.no_kernel(op)
+        shift = view.storage_offset() - args[0].storage_offset()
+        return recorder.place(view, base.memory, base.offset + plain(shift))
+
+    return pytree.tree_map(place, recorder.fake_call(op, *args, **kwargs))
+
+
+def _change_view(recorder: Recorder, op: OpOverload, args: tuple[Any, ...], kwargs: Any) -> Tensor:
+    """`unsqueeze_` and the like change a tensor's shape, and not its memory."""
+    x, view = args[0], _sibling(op, op._opname[:-1])
+    if view is None or not view.is_view:
+        raise Error(f"It calls {op}, which moves a tensor's memory.\nMake a new tensor instead.")
+    result = view(*args, **kwargs)
+    recorder.fake_call(aten.as_strided_.default, x, result.shape, result.stride())
+    return recorder.place(x, recorder.view_of(result).memory, recorder.view_of(result).offset)
+
+
+def _write(recorder: Recorder, op: OpOverload, args: tuple[Any, ...], kwargs: Any) -> Any:
+    """An operator that works in place, or has `out=`, as its pure form and a copy."""
+    outs = [argument.name for argument in op._schema.arguments if argument.is_out]
+    name = op._opname.replace("__i", "__") if op._opname.endswith("__") else op._opname.rstrip("_")
+    pure = _sibling(op, op._opname if outs else name)
+    if pure is None:
+        raise recorder.no_kernel(op)
+    targets = [kwargs[out] for out in outs] or [args[0]]
+    results = pure(*args, **{key: arg for key, arg in kwargs.items() if key not in outs})
+    for target, result in zip(pytree.tree_leaves(targets), pytree.tree_leaves(results), strict=True):
+        if not torch.can_cast(result.dtype, target.dtype):
+            raise RuntimeError(f"a result of {result.dtype} cannot be written to {target.dtype}")
+        message = "a result does not have the shape of the tensor that it is written to"
+        require(recorder, result.dim() == target.dim(), message)
+        for own, size in zip(result.shape, target.shape, strict=True):
+            require(recorder, own == size, message)
+        if torch.Tag.pointwise in op.tags:
+            for operand in filter(torch.is_tensor, args):
+                refuse_smearing(recorder, target, operand)
+        target.copy_(result)
+    if not op._schema.returns:
+        return None
+    return targets[0] if len(targets) == 1 else tuple(targets)
+
+
+def _sibling(op: OpOverload, name: str) -> OpOverload | None:
+    """The overload of the operator `name` that takes the same inputs and writes to none."""
+
+    def inputs(other: OpOverload) -> list[str]:
+        factory = ("dtype", "layout", "device", "pin_memory")
+        arguments = other._schema.arguments
+        return [str(a.type) for a in arguments if not a.is_out and a.name not in factory]
+
+    packet = getattr(aten, name, None)
+    overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+    return next((o for o in overloads if not o._schema.is_mutable and inputs(o) == inputs(op)), None)
+
+
+def _operand(recorder: Recorder, arg: Any, widen: bool) -> Any:
+    if isinstance(arg, Tensor):
+        return recorder.writer.cast(recorder.read(arg), wide(arg.dtype) if widen else arg.dtype)
+    if isinstance(arg, list | tuple):
+        return tuple(_operand(recorder, item, widen) for item in arg)
+    return plain(arg)
+
+
+def _kernel(recorder: Recorder, op: OpOverload, args: list[Any], like: Any) -> Any:
+    writer, likes = recorder.writer, pytree.tree_leaves(like)
+    named = by_name(op, tuple(_operand(recorder, arg, True) for arg in args))
+    if "dtype" in named and "self" in named:
+        # Sums of ints and bools accumulate in the result's dtype.
+        named["self"], named["dtype"] = writer.cast(named["self"], wide(likes[0].dtype)), None
+    operands = tuple(named.values())
+
+    def call() -> list[Value]:
+        results = [Value(wide(x.dtype), shape_of(x.shape)) for x in likes]
+        writer.node(op, operands, results)
+        _define_sizes(recorder, results)
+        return results
+
+    results = iter(writer.once((op, operands), call))
+    if torch.Tag.dynamic_output_shape in op.tags:  # An earlier call may have named the sizes.
+        return pytree.tree_map(lambda x: recorder.tensor(writer.cast(next(results), x.dtype)), like)
+    return pytree.tree_map(lambda x: recorder.tensor(writer.cast(next(results), x.dtype), x), like)
+
+
+def _custom(recorder: Recorder, op: OpOverload, args: tuple[Any, ...], kwargs: Any) -> Any:
+    """A custom operator's kernel may live in the app alone, so `load` is the one to miss it."""
+    schema, given = op._schema, positional(op, args, kwargs)
+    written = [i for i, a in enumerate(schema.arguments) if a.is_write and given[i] is not None]
+    memories = [recorder.view_of(x).memory for x in pytree.tree_leaves(given) if torch.is_tensor(x)]
+    for index in written:
+        if not isinstance(given[index], Tensor):
+            raise Error(f"{op} writes to a list of tensors.\nGive it one argument for each.")
+        if memories.count(recorder.view_of(given[index]).memory) > 1 and _overlaps(recorder, given):
+            raise Error(f"{op} writes to memory that it also gets as another argument.\nClone one.")
+    like = recorder.fake_call(op, *args, **kwargs)
+    made = [x for x in pytree.tree_leaves(like) if x is not None and all(x is not g for g in given)]
+    if not all(map(torch.is_tensor, made)) or op.is_view:
+        raise Error(f"{op} returns a number or a view.\nMake it return new tensors.")
+    operands = [_operand(recorder, arg, False) for arg in given]
+    versions = [Value(operands[index].dtype, operands[index].shape) for index in written]
+    results = [Value(x.dtype, shape_of(x.shape)) for x in made]
+    recorder.writer.node(op, operands, versions + results, overwrites=tuple(written))
+    _define_sizes(recorder, results)
+    for index, version in zip(written, versions, strict=True):
+        recorder.write(given[index], version)
+    tensors = {id(x): recorder.tensor(value, x) for x, value in zip(made, results, strict=True)}
+    return pytree.tree_map(lambda x: tensors.get(id(x), x), like)
+
+
+def _overlaps(recorder: Recorder, args: list[Any]) -> bool:
+    views = [recorder.view_of(x) for x in pytree.tree_leaves(args) if torch.is_tensor(x)]
+    ends = [view.offset + sum((size - 1) * step for size, step in view.axes) for view in views]
+    before = recorder.writer.ranges.at_most
+    return any(
+        one.memory is other.memory
+        and not (before(end + 1, other.offset) or before(other_end + 1, one.offset))
+        for index, (one, end) in enumerate(zip(views, ends, strict=True))
+        for other, other_end in zip(views[:index], ends, strict=False)
+    )
+
+
+def _define_sizes(recorder: Recorder, results: list[Value]) -> None:
+    """Reads off the sizes that only the kernel knows, such as the count of `nonzero`."""
+    symbols = recorder.symbols
+    for result in results:
+        for dim, size in enumerate(result.shape):
+            is_new = isinstance(size, sympy.Symbol) and size not in recorder.writer.producers
+            if is_new and size not in symbols.backed_var_to_val:
+                recorder.writer.node(Op.SIZE, [result, dim], [size])

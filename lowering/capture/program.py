@@ -1,0 +1,134 @@
+"""Capturing all methods, and finding the state, which is a fact about all of them together."""
+
+from collections.abc import Callable
+
+import networkx
+import torch
+from attrs import frozen
+
+from multientry.lowering.attributes import Attributes
+from multientry.lowering.capture.assignments import Untie
+from multientry.lowering.capture.dimensions import dynamic_sizes
+from multientry.lowering.capture.join import Entry, join
+from multientry.lowering.capture.method import Captured, capture_method
+from multientry.lowering.capture.sources import Sources
+from multientry.lowering.capture.trace import Subject
+from multientry.lowering.declarations import Declarations, MethodDeclaration
+from multientry.lowering.graph import Value
+from multientry.state.errors import Error, explain
+
+
+@frozen(eq=False)
+class Capture:
+    """The graphs still see the sources in `state` as constants, which hold the initial values."""
+
+    entries: list[Entry]
+    sources: Sources
+    state: list[Value]
+
+
+def capture(
+    declarations: Declarations, attributes: Attributes, report: Callable[[str, str], None]
+) -> Capture:
+    methods = [e for e in declarations.entry_points if isinstance(e, MethodDeclaration)]
+    declared = {buffer.name for buffer in declarations.buffers}
+    declared |= {name for p in declarations.shared or () for name in attributes.matching(p)}
+    untied: list[tuple[str, ...]] = []
+    while True:
+        sources = Sources(attributes.tensors)
+        try:
+            captured = _capture_all(declarations, attributes, sources, methods, declared, report)
+            break
+        except Untie as untie:
+            untied.append(untie.names)
+            attributes = attributes.with_copies_of(untie.names)
+    state = {sources.named(name).source for name in declared}
+    for method in captured:
+        for source, line in _written(method).items():
+            is_allowed = declarations.shared is None or source in state
+            _check_write(method.subject.method.name, source, line, is_allowed, sources)
+            state.add(source)
+    _check_sharing(captured, [tuple(sources.named(n).source for n in names) for names in untied])
+    ordered = dict.fromkeys(sources.named(n).source for n, t in sources.tensors.items() if _dense(t))
+    return Capture(list(map(join, captured)), sources, [s for s in ordered if s in state])
+
+
+def _dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided
+
+
+def _capture_all(
+    declarations: Declarations,
+    attributes: Attributes,
+    sources: Sources,
+    methods: list[MethodDeclaration],
+    declared: set[str],
+    report: Callable[[str, str], None],
+) -> list[Captured]:
+    """Code may branch on a tensor of the model, as long as no method turns out to write it."""
+    state = {sources.named(name).source for name in declared}
+
+    def run(method: MethodDeclaration) -> Captured:
+        report("capture", method.name)
+        setting = (method, dynamic_sizes(method), declarations.model, attributes, sources)
+        try:
+            return capture_method(Subject(*setting, lambda source: True))
+        except Error:
+            return capture_method(Subject(*setting, state.__contains__))
+
+    captured = list(map(run, methods))
+    while True:
+        state.update(source for method in captured for source in _written(method))
+        stale = [
+            index
+            for index, method in enumerate(captured)
+            if any(trace.assumed_constant & state for _, trace in method.pieces)
+        ]
+        if not stale:
+            return captured
+        for index in stale:
+            captured[index] = run(methods[index])
+
+
+def _written(method: Captured) -> dict[Value, str]:
+    writes = [write for _, trace in method.pieces for write in trace.writes.items()]
+    return {target: line for target, (_, line) in writes if target.data is not None}
+
+
+def _check_write(method: str, source: Value, line: str, is_allowed: bool, sources: Sources) -> None:
+    name = source.names[0] if source.names else ""
+    if not name:
+        raise explain(
+            f"{method} writes a tensor that is neither the model's nor an argument.",
+            line,
+            "Declare it with builder.buffer(...), or write to a copy.",
+        )
+    if not is_allowed:
+        raise explain(
+            f"{method} writes {name}, which is not declared as state.",
+            line,
+            f'Add "{name}" to builder.share(...), or write to a copy.',
+        )
+
+
+def _check_sharing(captured: list[Captured], untied: list[tuple[Value, ...]]) -> None:
+    """Refuses a write in place to memory that eager may share and the file does not."""
+    facts = [(m.subject, t.assignments) for m in captured for _, t in m.pieces]
+    moves = networkx.Graph([move for _, assignments in facts for move in assignments.moves])
+    groups = untied + [group for _, assignments in facts for group in assignments.sharing]
+    groups += [(source,) for subject, _ in facts[:1] for source in subject.sources.entangled]
+    shared = {}
+    for group in groups:
+        moves.add_nodes_from(group)
+        for source in group:
+            shared |= dict.fromkeys(networkx.node_connected_component(moves, source), group)
+    for subject, assignments in facts:
+        for source, line in assignments.in_place.items():
+            if source in shared:
+                names = [other.names[0] for other in shared[source] if other.names]
+                raise explain(
+                    f"{subject.method.name} writes {source.names[0]} in place, but in eager "
+                    f"{' and '.join(names)} can share memory in a way that a file cannot follow.",
+                    line,
+                    "Give each buffer memory of its own with .clone(), where it is made or assigned.",
+                )

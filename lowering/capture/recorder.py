@@ -1,0 +1,245 @@
+"""Eager's memory model over a graph: tensors are strided views, and a write makes a new version."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import sympy
+import torch
+from attrs import frozen
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils._python_dispatch import _disable_current_modes
+
+from multientry.lowering.capture.regions import Selection, scatter
+from multientry.lowering.capture.sources import Sources
+from multientry.lowering.capture.symbols import Symbols
+from multientry.lowering.evaluate import can_evaluate, evaluate
+from multientry.lowering.graph import Op, Value, map_values, operands
+from multientry.lowering.sizes import Number, dense_strides, equal, magnitude, plain, shape_of
+from multientry.lowering.sizes import stride_of as plain_stride
+from multientry.lowering.strides import Axis, is_contiguous
+from multientry.lowering.trees import check_tensor
+from multientry.state.errors import Error
+
+
+@frozen(eq=False)
+class Memory:
+    """A storage. `first` is what it held when the trace met it."""
+
+    first: Value
+
+
+@frozen
+class View:
+    memory: Memory
+    axes: tuple[Axis, ...]
+    offset: Number
+
+    @property
+    def shape(self) -> tuple[Number, ...]:
+        return tuple(size for size, _ in self.axes)
+
+    @property
+    def strides(self) -> tuple[Number, ...]:
+        return tuple(stride for _, stride in self.axes)
+
+
+class Recorder:
+    """Ties each tensor that traced code holds to values of the graph.
+
+    `may_be_state` says which of the model's tensors must not be read as numbers while tracing.
+    """
+
+    def __init__(self, symbols: Symbols, sources: Sources, may_be_state: Any) -> None:
+        self.symbols, self.writer, self.sources = symbols, symbols.writer, sources
+        self.fake_mode = FakeTensorMode(shape_env=symbols, allow_fallback_kernels=False)
+        self.may_be_state = may_be_state
+        self.assumed_constant: set[Value] = set()
+        self.memories: dict[Value, Memory] = {}
+        self.made: list[Memory] = []
+        self.versions: dict[Memory, Value] = {}
+        self.write_lines: dict[Memory, str] = {}
+        self.fakes: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self.repointed: dict[int, torch.Tensor] = {}
+        self._decomposing: list[Any] = []
+        self._places: dict[int, tuple[torch.Tensor, Memory, Number]] = {}
+
+    def fake(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The stand-in for a tensor, which is itself if the trace made it."""
+        if isinstance(tensor, FakeTensor):
+            return tensor
+        if id(tensor) not in self.fakes:
+            with untraced():
+                check_tensor(tensor, "A tensor that it uses")
+                location = self.sources.locate(tensor)
+                fake = self.blank(tensor.dtype, tensor.shape, location.strides)
+            memory = self.memories.setdefault(location.source, Memory(location.source))
+            self.fakes[id(tensor)] = (tensor, self.place(fake, memory, location.start))
+        return self.fakes[id(tensor)][1]
+
+    def blank(self, dtype: torch.dtype, sizes: Sequence[Any], strides: Any = None) -> torch.Tensor:
+        """A fake tensor that is tied to nothing yet."""
+        if strides is None:
+            strides = dense_strides(sizes)
+        with untraced():
+            meta = torch.empty_strided(sizes, strides, dtype=dtype, device="meta")
+            return FakeTensor(self.fake_mode, meta, torch.device("cpu"))
+
+    def fake_call(self, op: Any, *args: Any, **kwargs: Any) -> Any:
+        """The dtypes, sizes and strides of a call's results. Nothing is recorded."""
+        with untraced(), self.fake_mode:
+            return op(*args, **kwargs)
+
+    @contextmanager
+    def decomposing(self, op: Any) -> Iterator[None]:
+        if self._decomposing.count(op) > 1:
+            raise self.no_kernel(op)
+        self._decomposing.append(op)
+        try:
+            yield
+        finally:
+            self._decomposing.pop()
+
+    def no_kernel(self, op: Any) -> Error:
+        called = self._decomposing[0] if self._decomposing else op
+        part = "" if called is op else f" (part of {called})"
+        return Error(
+            f"ExecuTorch has no kernel for {op}{part}.\n"
+            "Write it with other operators, or compute it outside the program."
+        )
+
+    def number_in(self, number: float, dtype: torch.dtype) -> Any:
+        with untraced():
+            return torch.full((), number, dtype=dtype).item()
+
+    def place(self, fake: torch.Tensor, memory: Memory, offset: Number) -> torch.Tensor:
+        self._places[id(fake)] = (fake, memory, plain(offset))
+        return fake
+
+    def view_of(self, tensor: torch.Tensor) -> View:
+        fake = self.fake(tensor)
+        if id(fake) not in self._places:
+            raise Error("It uses a tensor that was kept from an earlier trace or call.")
+        _, memory, offset = self._places[id(fake)]
+        axes = zip(shape_of(fake.shape), map(plain_stride, fake.stride()), strict=True)
+        return View(memory, tuple(axes), offset)
+
+    def alias(self, tensor: torch.Tensor, sizes: Any, strides: Any, shift: Any = 0) -> torch.Tensor:
+        _, memory, offset = self._places[id(self.fake(tensor))]
+        return self.place(self.blank(tensor.dtype, sizes, strides), memory, offset + plain(shift))
+
+    def current(self, memory: Memory) -> Value:
+        return self.versions.get(memory, memory.first)
+
+    def read(self, tensor: torch.Tensor) -> Value:
+        return self.read_view(self.view_of(tensor))
+
+    def read_view(self, view: View) -> Value:
+        base = self.current(view.memory)
+        return self.writer.once(
+            (base, view.axes, view.offset),
+            lambda: self.writer.take(base, view.shape, view.strides, view.offset),
+        )
+
+    def tensor(self, value: Value, like: torch.Tensor | None = None) -> torch.Tensor:
+        """A new tensor that holds `value`, with the strides that eager gave `like`."""
+        if like is None:
+            like = self.blank(value.dtype, [self.symbols.symint(size) for size in value.shape])
+        else:
+            like = self.blank(value.dtype, like.shape, like.stride())
+        axes = tuple(zip(shape_of(like.shape), map(plain_stride, like.stride()), strict=True))
+        order = _storage_order(axes)
+        if not is_contiguous(axes[dim] for dim in order):
+            return self.tensor(value)
+        stored = value if is_contiguous(axes) else self.writer.permute(value, order)
+        self.writer.once((stored, axes, 0), lambda: self.writer.view(value, shape_of(like.shape)))
+        self.made.append(Memory(stored))
+        return self.place(like, self.made[-1], 0)
+
+    def write(self, tensor: torch.Tensor, value: Value) -> None:
+        view = self.view_of(tensor)
+        base, order = self.current(view.memory), _storage_order(view.axes)
+        covers = view.offset == 0 and equal(math.prod(view.shape), base.numel)
+        if covers and is_contiguous(view.axes[dim] for dim in order):
+            version = self.writer.view(self.writer.permute(value, order), base.shape)
+        else:
+            version = scatter(self.writer, base, Selection(view.axes, view.offset), value)
+        self.update(view.memory, version)
+        if 0 not in view.strides:
+            self.writer.once((version, view.axes, view.offset), lambda: value)
+
+    def update(self, memory: Memory, version: Value) -> None:
+        self.versions[memory] = version
+        self.write_lines.setdefault(memory, self.writer.line)
+        # Fake tensors remember the sizes that `nonzero` gave them, until the epoch changes.
+        self.fake_mode.epoch += 1
+
+    def item(self, value: Value) -> Any:
+        """The one element of `value`, as a Python number if it is known, else as a symbolic one."""
+        known = self.known(value)
+        if known is not None:
+            with untraced():
+                return known.item()
+        return self.writer.once((Op.ITEM, value), lambda: self._symbolic_item(value))
+
+    def _symbolic_item(self, value: Value) -> Any:
+        number: Any
+        if value.dtype.is_floating_point:
+            number = self.symbols.create_unbacked_symfloat()
+            # The kernel reads neither half precision, nor a bool as an int.
+            value = self.writer.cast(value, torch.promote_types(value.dtype, torch.float32))
+        elif value.dtype == torch.bool:
+            number = self.symbols.create_unbacked_symbool()
+            value = self.writer.cast(value, torch.int64)
+        else:
+            number = self.symbols.create_unbacked_symint()
+        self.writer.node(Op.ITEM, [value], plain(number).free_symbols)
+        return number
+
+    def let(self, number: Any, low: float, high: float) -> Any:
+        """`number` as a symbol of its own, for bounds that its expression does not show."""
+        expr = plain(number)
+        if not isinstance(expr, sympy.Basic):
+            return expr
+
+        def define() -> torch.SymInt:
+            symbol = self.symbols.run_time_size(low, high)
+            self.writer.node(Op.LET, [expr], [symbol.node._expr])
+            return symbol
+
+        return self.writer.once((Op.LET, expr), define)
+
+    def known(self, value: Value) -> torch.Tensor | None:
+        """The data of a value that follows from constants alone."""
+        cone, leaves, pending = {}, set(), [value]
+        while pending:
+            item = pending.pop()
+            node = self.writer.producers.get(item)
+            if node is None and isinstance(item, Value) and item.data is not None:
+                if item in self.memories and self.may_be_state(item):
+                    return None
+                leaves.add(item)
+            elif node is None or not can_evaluate(node):
+                return None
+            elif node not in cone:
+                cone[node] = None
+                pending.extend(operands(node.args))
+        self.assumed_constant |= leaves
+        data = {leaf: leaf.data for leaf in leaves}
+        with untraced():
+            for node in filter(cone.__contains__, self.writer.producers.values()):
+                results = evaluate(node, map_values(data.__getitem__, node.args))
+                data.update(zip(node.results, results, strict=True))
+        return data[value]
+
+
+@contextmanager
+def untraced() -> Iterator[None]:
+    """Lets code work on real tensors in the middle of a trace."""
+    with torch._C.DisableTorchFunction(), _disable_current_modes():
+        yield
+
+
+def _storage_order(axes: Sequence[Axis]) -> list[int]:
+    return sorted(range(len(axes)), key=lambda dim: -magnitude(axes[dim][1]))

@@ -1,0 +1,127 @@
+"""Symbolic sizes and numbers, and what happens when traced code asks about them."""
+
+import sys
+from typing import Any
+
+import sympy
+import torch
+from torch._dynamo.source import ConstantSource
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+
+from multientry.lowering.capture.lines import current_line
+from multientry.lowering.sizes import Ranges, interval, plain
+from multientry.lowering.writer import Writer
+
+
+class SizeBranch(BaseException):
+    """Python code took a path that holds only for the sizes that satisfy `fact`.
+
+    It is no `Exception`, so that the traced code cannot catch it.
+    """
+
+    def __init__(self, fact: sympy.Basic, line: str) -> None:
+        self.fact, self.line = fact, line
+
+
+class Symbols(ShapeEnv):
+    """torch.export assumes that a dynamic size is not 0 or 1, and strips its checks.
+
+    Here a branch on a size stops the trace, and every check becomes a node.
+    """
+
+    def __init__(self, first_symbol: int) -> None:
+        super().__init__(
+            specialize_zero_one=False,
+            duck_shape=False,
+            prefer_deferred_runtime_asserts_over_guards=True,
+        )
+        self.unbacked_symint_counter = self.unbacked_symfloat_counter = first_symbol
+        self.writer = Writer(Ranges(self.var_to_range))
+        self.inside_torch = False
+        # What a check proves in a branch does not hold for the symbols from outside it.
+        self.outer_symbols: frozenset[sympy.Symbol] = frozenset()
+
+    def dynamic_size(self, name: str, hint: int, low: int, high: float) -> torch.SymInt:
+        source = ConstantSource(name)
+        symbol = self.create_symbol(
+            hint, source, DimDynamic.DYNAMIC, do_not_specialize_zero_one=True
+        )
+        self.var_to_range[symbol] = interval(low, high)
+        return self.create_symintnode(symbol, hint=hint)  # type: ignore[return-value]
+
+    def run_time_size(self, low: float, high: float) -> torch.SymInt:
+        size = self.create_unbacked_symint()
+        self.var_to_range[size.node.expr] = interval(low, high)
+        return size
+
+    def symint(self, number: Any) -> Any:
+        if isinstance(number, int):
+            return number
+        return self.create_symintnode(number, hint=self._hint(number))
+
+    def evaluate_sym_node(
+        self, sym_node: Any, size_oblivious: bool = False, fallback_value: bool | None = None
+    ) -> Any:
+        expr = sym_node.expr
+        known = self._maybe_evaluate_static(expr) if expr.free_symbols else expr
+        if known is not None:
+            return known
+        if fallback_value is not None:
+            return fallback_value
+        hint = self._hint(expr)
+        if hint is None:
+            if sym_node.pytype is bool and _in_assert_statement():
+                return self.guard_or_defer_runtime_assert(expr, "")
+            return super().evaluate_sym_node(sym_node)
+        fact = sympy.Eq(expr, hint) if sym_node.pytype is not bool else expr if hint else ~expr
+        # PyTorch asks whether sizes are 0, 1 or the same to choose strides and fast paths.
+        if self.inside_torch and _holds_almost_always(fact):
+            return hint
+        if fact is expr and _in_assert_statement():
+            return self.guard_or_defer_runtime_assert(expr, "")
+        raise SizeBranch(fact, current_line())
+
+    def guard_or_defer_runtime_assert(  # type: ignore[override]
+        self, orig_expr: Any, msg: str, fx_node: Any = None
+    ) -> bool:
+        return self.require(orig_expr, _message_of_check(self.inside_torch))
+
+    def require(self, condition: Any, message: str) -> bool:
+        """Adds a check, unless the answer is known. Returns False if it can never pass."""
+        condition = sympy.sympify(plain(condition))
+        known = self._maybe_evaluate_static(condition) if condition.free_symbols else condition
+        if known is not None:
+            return bool(known)
+        if not self.inside_torch:
+            self.writer.line = current_line()
+        self.writer.require(condition, message)
+        if not condition.free_symbols & self.outer_symbols:
+            super().guard_or_defer_runtime_assert(condition, message)
+        return True
+
+    def _hint(self, expr: sympy.Basic) -> Any:
+        if expr.free_symbols <= self.backed_var_to_val.keys():
+            return plain(expr.xreplace(self.backed_var_to_val))
+        return None
+
+
+def _holds_almost_always(fact: sympy.Basic) -> bool:
+    fact = fact.to_nnf(simplify=False)
+    if isinstance(fact, sympy.And | sympy.Or):
+        return (all if isinstance(fact, sympy.And) else any)(map(_holds_almost_always, fact.args))
+    return isinstance(fact, sympy.Ne)
+
+
+def _in_assert_statement() -> bool:
+    return current_line().partition(": ")[2].startswith("assert ")
+
+
+def _message_of_check(inside_torch: bool) -> str:
+    # `torch._check` keeps its message to itself unless the check fails while tracing.
+    frame: Any = sys._getframe()
+    for _ in range(8):
+        frame = frame.f_back
+        if frame.f_code is torch._check_with.__code__ and frame.f_locals["message"] is not None:
+            message = frame.f_locals["message"]
+            return str(message() if callable(message) else message)
+    return "sizes do not fit" if inside_torch else "a check failed"

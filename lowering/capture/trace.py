@@ -1,0 +1,157 @@
+"""One run of a method on fake tensors, for one range of its dynamic sizes."""
+
+import copy
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import sympy
+import torch
+from attrs import frozen
+from torch import nn
+
+from multientry.lowering.attributes import Attributes
+from multientry.lowering.capture.assignments import Assignments, apply_assignments
+from multientry.lowering.capture.dimensions import Dimension, Scaled
+from multientry.lowering.capture.recorder import Recorder
+from multientry.lowering.capture.sources import Sources
+from multientry.lowering.capture.symbols import SizeBranch, Symbols
+from multientry.lowering.capture.tracer import logged_numbers, tracing
+from multientry.lowering.declarations import MethodDeclaration
+from multientry.lowering.graph import Node, Value
+from multientry.lowering.sizes import Ranges, plain, shape_of
+from multientry.lowering.trees import describe, flatten, map_leaves
+from multientry.state.errors import Error
+from multientry.state.signature import Spec
+
+# The least and the greatest value of each dimension.
+Box = Mapping[Dimension, tuple[int, Any]]
+
+
+@frozen(eq=False)
+class Subject:
+    """A method, and the model that it runs on."""
+
+    method: MethodDeclaration
+    sizes: list[dict[int, Scaled]]
+    model: nn.Module
+    attributes: Attributes
+    sources: Sources
+    may_be_state: Callable[[Value], bool]
+
+
+@frozen(eq=False)
+class Trace:
+    """`inputs` has a value for each leaf of the arguments that travels, by the leaf's position.
+
+    `writes` gives the last value, and the user's line, of each source or input that changes.
+    """
+
+    nodes: list[Node]
+    ranges: Ranges
+    dimensions: dict[Dimension, Any]
+    inputs: dict[int, Value]
+    spec: Spec
+    results: list[Any]
+    writes: dict[Value, tuple[Value, str]]
+    assignments: Assignments
+    assumed_constant: set[Value]
+    log: Callable[[Mapping[int, Any]], list[Any]]
+
+
+class BranchOnDimensions(Exception):
+    """A `SizeBranch`, with the dimension that each of its symbols stands for."""
+
+    def __init__(self, branch: SizeBranch, symbols: dict[Any, Dimension]) -> None:
+        self.fact, self.line, self.symbols = branch.fact, branch.line, symbols
+
+
+def trace(subject: Subject, box: Box, fixed: Mapping[int, Any], first_symbol: int) -> Trace:
+    """`fixed` gives the value of each Python number that is not to be symbolic, by position."""
+    symbols = Symbols(first_symbol)
+    recorder = Recorder(symbols, subject.sources, subject.may_be_state)
+    sizes = {d: _size(symbols, d, *bounds) for d, bounds in box.items()}
+    dimensions = {dimension: plain(size) for dimension, size in sizes.items()}
+    inputs: dict[int, Value] = {}
+    stand_ins: list[Any] = []
+
+    def stand_in(leaf: Any) -> Any:
+        position = len(stand_ins)
+        if isinstance(leaf, torch.Tensor):
+            shape = list(leaf.shape)
+            for dim, size in subject.sizes[position].items():
+                shape[dim] = sizes[size.dimension] * size.scale + size.shift
+            inputs[position] = Value(leaf.dtype, shape_of(shape))
+            leaf = recorder.tensor(inputs[position])
+        elif isinstance(leaf, int | float):
+            inputs[position] = Value(torch.tensor(leaf, dtype=type(leaf)).dtype, ())  # type: ignore[arg-type]
+            number = recorder.item(inputs[position])
+            leaf = fixed.get(position, number)
+            if position in fixed:
+                message = f"an argument is not {leaf!r}, the value that it was fixed at"
+                symbols.writer.require(sympy.Eq(_expr(number), sympy.sympify(leaf * 1)), message)
+        stand_ins.append(leaf)
+        return leaf
+
+    arguments = map_leaves(stand_in, subject.method.arguments())
+    given = map_leaves(lambda leaf: leaf, arguments)
+    starts = {p: recorder.view_of(x) for p, x in enumerate(stand_ins) if torch.is_tensor(x)}
+
+    def assigned() -> dict[str, int]:
+        return {name: id(value) for name, value in subject.attributes.changes().items()}
+
+    try:
+        with tracing(recorder, assigned) as log:
+            result = subject.method.call(subject.model, arguments)
+            log = [*copy.copy(log), ("result", result)]
+        changes = subject.attributes.changes()
+    except SizeBranch as branch:
+        by_symbol = {symbol: dimension for dimension, symbol in dimensions.items()}
+        raise BranchOnDimensions(branch, by_symbol) from None
+    finally:
+        subject.attributes.restore()
+
+    if list(map(id, flatten(arguments))) != list(map(id, flatten(given))):
+        raise Error("It changes a list or dict that it was passed.\nReturn the new items instead.")
+    if any(recorder.view_of(stand_ins[position]) != view for position, view in starts.items()):
+        raise Error("It changes the shape of an argument in place.\nWork on a view of it.")
+    spec = describe(result, "Its result", lambda tensor: ())
+    results = [recorder.read(x) if torch.is_tensor(x) else plain(x) for x in flatten(result)]
+    memories = {view.memory: inputs[position] for position, view in starts.items()}
+    assignments = apply_assignments(recorder, changes)
+    memories |= {memory: source for source, memory in recorder.memories.items()}
+    writes = {
+        target: (recorder.current(memory), recorder.write_lines[memory])
+        for memory, target in memories.items()
+        if recorder.current(memory) is not memory.first
+    }
+
+    def log_for(numbers: Mapping[int, Any]) -> list[Any]:
+        known = {_expr(stand_ins[p]): sympy.sympify(n * 1) for p, n in numbers.items()}
+        return logged_numbers(log, known)
+
+    writer, assumed = symbols.writer, recorder.assumed_constant
+    return Trace(
+        writer.nodes,
+        writer.ranges,
+        dimensions,
+        inputs,
+        spec,
+        results,
+        writes,
+        assignments,
+        assumed,
+        log_for,
+    )
+
+
+def _size(symbols: Symbols, dimension: Dimension, low: int, high: Any) -> Any:
+    if low == high:
+        return low
+    # PyTorch's questions about a size get the answers of this hint, so it avoids 0 and 1.
+    hint = min(max(dimension.example, low, 2), high)
+    return symbols.dynamic_size(dimension.name, hint, low, high)
+
+
+def _expr(number: Any) -> sympy.Symbol:
+    (symbol,) = number.node._expr.free_symbols
+    return symbol

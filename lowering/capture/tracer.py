@@ -1,0 +1,192 @@
+"""The PyTorch modes that send traced code's calls to the recorder."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._dispatch.python import enable_python_dispatcher
+from torch._export.non_strict_utils import _override_builtin_ops
+from torch._export.utils import _compiling_state_context
+from torch._ops import HigherOrderOperator
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from multientry.lowering.capture import (  # noqa: F401  (these fill RULES)
+    control,
+    elementwise,
+    indexing,
+    layers,
+    recurrent,
+    subscripts,
+    views,
+)
+from multientry.lowering.capture.lines import current_line
+from multientry.lowering.capture.operators import record
+from multientry.lowering.capture.recorder import Recorder, untraced
+from multientry.lowering.capture.rules import RULES
+from multientry.lowering.kernels import positional
+from multientry.lowering.sizes import plain
+from multientry.lowering.writer import constant
+from multientry.state.errors import Error
+
+aten = torch.ops.aten
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_LEAVES_THE_GRAPH = (Tensor.numpy, Tensor.__array__, Tensor.data_ptr, Tensor.backward)
+
+
+@contextmanager
+def tracing(recorder: Recorder, assignments: Callable[[], Any]) -> Iterator[list[Any]]:
+    """Traces the code inside. Gives the log of its calls, with the numbers passed to each.
+
+    `assignments` gives the attributes assigned so far, which a branch or a loop may not add to.
+    """
+    functions = _Functions(recorder, assignments)
+    with ExitStack() as stack:
+        for context in (
+            _compiling_state_context(),
+            _override_builtin_ops(),
+            # Without the compiler, torch.cond hands over its Python branches as they are.
+            torch.compiler.set_stance("force_eager"),
+            # Without autograd, operators such as linear and lstm arrive whole.
+            torch.inference_mode(),
+            enable_python_dispatcher(),
+            _Operators(recorder),
+            functions,
+        ):
+            stack.enter_context(context)  # type: ignore[arg-type]
+        yield functions.log
+
+
+def _swap(arg: Any, swap: Callable[[Tensor], Tensor]) -> Any:
+    if isinstance(arg, Tensor):
+        return swap(arg)
+    if type(arg) in (list, tuple):
+        return type(arg)([_swap(item, swap) for item in arg])
+    return {key: _swap(item, swap) for key, item in arg.items()} if type(arg) is dict else arg
+
+
+class _Functions(TorchFunctionMode):
+    """Sees each call that the user's code makes into PyTorch."""
+
+    def __init__(self, recorder: Recorder, assignments: Callable[[], Any]) -> None:
+        super().__init__()
+        self.recorder, self.assignments = recorder, assignments
+        self.log: list[Any] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        recorder, kwargs = self.recorder, kwargs or {}
+        line = recorder.writer.line = current_line() or recorder.writer.line
+        if isinstance(func, HigherOrderOperator):
+            return self._control(func, *args, **kwargs)
+        if func == Tensor.data.__set__:  # type: ignore[attr-defined]
+            return self._repoint(*args)
+        if func in _LEAVES_THE_GRAPH:
+            raise Error(f"It calls Tensor.{func.__name__}.\nStay with operators on tensors.")
+        originals: dict[int, Tensor] = {}
+
+        def swap(tensor: Tensor) -> Tensor:
+            fake = recorder.fake(tensor)
+            originals[id(fake)] = tensor
+            return fake
+
+        recorder.symbols.inside_torch = True
+        try:
+            result = _call(func, _swap(args, swap), _swap(kwargs, swap))
+        finally:
+            recorder.symbols.inside_torch = False
+        if isinstance(result, Tensor) or func is Tensor.__setitem__:
+            self.log.append((line, args, kwargs))
+        # `self.count += 1` assigns what the call returns, which has to be the buffer itself.
+        return originals.get(id(result), result)
+
+    def _repoint(self, tensor: Tensor, data: Tensor) -> None:
+        if isinstance(tensor, FakeTensor):
+            raise Error("It assigns .data of a tensor that is not the model's.\nUse copy_.")
+        alias = data.detach()
+        self.recorder.fakes[id(tensor)] = (tensor, alias)
+        self.recorder.repointed[id(tensor)] = alias
+
+    def _control(self, op: HigherOrderOperator, *args: Any) -> Any:
+        before = self.assignments()
+        with self:
+            if op.name() == "cond":
+                condition, if_true, if_false, given = args
+                branches = (lambda: if_true(*given), lambda: if_false(*given))
+                result = control.cond(self.recorder, condition, *branches)
+            elif op.name() == "while_loop":
+                goes_on, step, carried, extra = args
+                result = control.loop(
+                    self.recorder,
+                    lambda *now: goes_on(*now, *extra),
+                    lambda *now: pytree.tree_leaves(step(*now, *extra)),
+                    carried,
+                )
+            else:
+                raise Error(f"It uses {op.name()}.\nUse torch.cond, torch.while_loop or a for loop.")
+        if self.assignments() != before:
+            raise Error(
+                f"It assigns an attribute inside {op.name()}.\n"
+                "Return the new value and assign it afterwards, or write it with copy_."
+            )
+        return result
+
+
+def _call(func: Any, args: Any, kwargs: Any) -> Any:
+    if func is Tensor.__getitem__ and subscripts.is_plain(args[1]):
+        return subscripts.get(*args)
+    if func is Tensor.__setitem__ and subscripts.is_plain(args[1]):
+        return subscripts.put(*args)
+    if func in (torch.tensor, torch.as_tensor, Tensor.new_tensor) and args:
+        data = args[-1] if func is Tensor.new_tensor else args[0]
+        is_traced = any(isinstance(x, (Tensor, *_SYMBOLIC)) for x in pytree.tree_leaves(data))
+        if is_traced and not isinstance(data, Tensor):
+            dtype = kwargs.get("dtype", args[0].dtype if func is Tensor.new_tensor else None)
+            return torch._refs.tensor(data, dtype=dtype)  # type: ignore[attr-defined]
+    return func(*args, **kwargs)
+
+
+class _Operators(TorchDispatchMode):
+    """Sees each operator that those calls come down to, and those that rules call in turn."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self.recorder = recorder
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        recorder, kwargs = self.recorder, kwargs or {}
+        if op.namespace in ("prim", "profiler"):
+            return op(*args, **kwargs)
+        if op in (aten.lift_fresh.default, aten.lift_fresh_copy.default):
+            return self._literal(args[0])
+        args, kwargs = _swap((args, kwargs), recorder.fake)
+        with self, torch._C.DisableTorchFunction():
+            if op in RULES:
+                result = RULES[op](recorder, *positional(op, args, kwargs))
+                if result is not NotImplemented:
+                    return result
+            return record(recorder, op, args, kwargs)
+
+    def _literal(self, tensor: Tensor) -> Tensor:
+        if isinstance(tensor, FakeTensor):
+            return tensor
+        with untraced():
+            value = constant(tensor.clone(memory_format=torch.contiguous_format))
+        return self.recorder.tensor(value)
+
+
+def logged_numbers(log: list[Any], symbols: dict[Any, Any]) -> list[Any]:
+    """The log with only its lines and Python values, and with `symbols` put in."""
+
+    def number(leaf: Any) -> Any:
+        if isinstance(leaf, slice):
+            return [number(bound) for bound in (leaf.start, leaf.stop, leaf.step)]
+        if isinstance(leaf, _SYMBOLIC):
+            expr = leaf.node._expr.xreplace(symbols)
+            leaf = ... if getattr(expr, "free_symbols", None) else plain(expr)
+        return leaf if isinstance(leaf, int | float | str) else ...
+
+    return [[line, *map(number, pytree.tree_leaves(call))] for line, *call in log]

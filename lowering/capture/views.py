@@ -1,0 +1,158 @@
+"""Views whose bounds may be known only at run time, with eager's wrapping, clamping and errors."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._prims_common import canonicalize_dim
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import statically_known_true as certain
+
+from multientry.lowering.capture.recorder import Recorder
+from multientry.lowering.capture.rules import rule
+from multientry.lowering.sizes import plain
+
+aten = torch.ops.aten
+
+
+def require(recorder: Recorder, condition: Any, message: str) -> None:
+    if not recorder.symbols.require(condition, message):
+        raise IndexError(message)
+
+
+def _window(recorder: Recorder, x: Tensor, dim: int, start: Any, length: Any, step: Any) -> Tensor:
+    sizes, strides = list(x.shape), list(x.stride())
+    shift = start * strides[dim]
+    sizes[dim], strides[dim] = length, strides[dim] * step
+    return recorder.alias(x, sizes, strides, shift)
+
+
+def _from_the_end(position: Any, size: Any) -> Any:
+    if certain(position >= 0):
+        return position
+    if certain(position < 0):
+        return position + size
+    return position + size * torch.sym_min(torch.sym_max(-position, 0), 1)
+
+
+def _clamped(position: Any, low: Any, high: Any) -> Any:
+    if not certain(position >= low):
+        position = low if certain(position <= low) else torch.sym_max(position, low)
+    if not certain(position <= high):
+        position = high if certain(position >= high) else torch.sym_min(position, high)
+    return position
+
+
+@rule(aten.slice.Tensor)
+def slice_(recorder: Recorder, x: Tensor, dim: int, start: Any, end: Any, step: Any) -> Tensor:
+    dim = canonicalize_dim(x.dim(), dim)
+    size, ranges = x.shape[dim], recorder.writer.ranges
+    require(recorder, step > 0, "a slice's step must be positive")
+    start = 0 if start is None else start
+    end = size if end is None or certain(end >= 2**62) else end
+    first = _clamped(_from_the_end(start, size), 0, size)
+    span = _clamped(_from_the_end(end, size), first, size) - first
+    if has_free_unbacked_symbols(span):
+        # Scratch is planned for the longest that a slice can be, which the clamping hides.
+        low, longest = ranges.bounds(plain(end - start))
+        longest = min(longest, ranges.upper(size)) if low >= 0 else ranges.upper(size)
+        if plain(span) != plain(end - start) or ranges.upper(span) > longest:
+            span = recorder.let(span, 0, longest)
+    if has_free_unbacked_symbols(first) and plain(first) != plain(start):
+        first = recorder.let(first, 0, ranges.upper(size))
+    return _window(recorder, x, dim, first, (span + step - 1) // step, step)
+
+
+@rule(aten.select.int)
+def select(recorder: Recorder, x: Tensor, dim: int, index: Any) -> Tensor:
+    dim = canonicalize_dim(x.dim(), dim)
+    size = x.shape[dim]
+    message = f"an index is out of range for {describe_dimension(size)}"
+    require(recorder, index >= -size, message)
+    require(recorder, index < size, message)
+    if not certain(index >= 0):
+        index = recorder.let(_from_the_end(index, size), 0, recorder.writer.ranges.upper(size))
+    sizes, strides = list(x.shape), list(x.stride())
+    del sizes[dim]
+    shift = index * strides.pop(dim)
+    return recorder.alias(x, sizes, strides, shift)
+
+
+@rule(aten.narrow.default, aten.narrow.Tensor)
+def narrow(recorder: Recorder, x: Tensor, dim: int, start: Any, length: Any) -> Tensor:
+    dim = canonicalize_dim(x.dim(), dim)
+    size = x.shape[dim]
+    start = start.item() if isinstance(start, Tensor) else start
+    message = f"a start and a length are out of range for {describe_dimension(size)}"
+    require(recorder, length >= 0, message)
+    require(recorder, start >= -size, message)
+    first = _from_the_end(start, size)
+    require(recorder, first + length <= size, message)
+    if not certain(start >= 0):
+        first = recorder.let(first, 0, recorder.writer.ranges.upper(size))
+    return _window(recorder, x, dim, first, length, 1)
+
+
+@rule(aten.split_with_sizes.default)
+def split_with_sizes(recorder: Recorder, x: Tensor, sizes: list[Any], dim: int) -> list[Tensor]:
+    require(recorder, sum(sizes) == x.shape[dim], "the sizes of a split do not add up")
+    return [x.narrow(dim, sum(sizes[:index]), size) for index, size in enumerate(sizes)]
+
+
+@rule(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
+def squeeze(recorder: Recorder, x: Tensor, dims: Any = None) -> Tensor:
+    dims = range(x.dim()) if dims is None else [dims] if isinstance(dims, int) else dims
+    dims = [canonicalize_dim(x.dim(), dim) for dim in dims]
+    # Whether a size is 1 decides the rank here, so it counts as a branch of the user's.
+    recorder.symbols.inside_torch = False
+    try:
+        kept = [dim for dim in range(x.dim()) if dim not in dims or x.shape[dim] != 1]
+    finally:
+        recorder.symbols.inside_torch = True
+    return recorder.alias(x, [x.shape[dim] for dim in kept], [x.stride(dim) for dim in kept])
+
+
+@rule(aten.as_strided.default)
+def as_strided(recorder: Recorder, x: Tensor, sizes: Any, strides: Any, offset: Any) -> Tensor:
+    shift = 0 if offset is None else plain(offset) - recorder.view_of(x).offset
+    return recorder.alias(x, sizes, strides, shift)
+
+
+@rule(aten.alias.default, aten.detach.default)
+def alias(recorder: Recorder, x: Tensor) -> Tensor:
+    return recorder.alias(x, x.shape, x.stride())
+
+
+@rule(aten.detach_.default)
+def detach_(recorder: Recorder, x: Tensor) -> Tensor:
+    return x
+
+
+@rule(aten._unsafe_view.default)
+def unsafe_view(recorder: Recorder, x: Tensor, shape: Any) -> Tensor:
+    return x.view(shape)
+
+
+def broadcast_to(recorder: Recorder, x: Tensor, shape: Any) -> Tensor:
+    """`x.expand(shape)`, where a size that proves to be 1 at run time broadcasts as in eager."""
+    extra = x.dim() - len(shape)
+    for _ in range(extra):
+        require(recorder, x.shape[0] == 1, "a value does not broadcast to its destination")
+        x = x[0]
+    strides = [0] * len(shape)
+    for dim in range(-x.dim(), 0):
+        own, size = x.shape[dim], shape[dim]
+        if certain(own == 1):
+            continue
+        message = "the size of a value does not fit its destination, which may be out of range"
+        strides[dim] = x.stride(dim)
+        if not certain(own == size) and not certain(own != 1):
+            require(recorder, (own == size) | (own == 1), message)
+            strides[dim] *= recorder.let(torch.sym_min(torch.sym_max(own - 1, 0), 1), 0, 1)
+        else:
+            require(recorder, own == size, message)
+    return recorder.alias(x, shape, strides)
+
+
+def describe_dimension(size: Any) -> str:
+    return f"a dimension of size {size}" if isinstance(plain(size), int) else "its dimension"

@@ -1,0 +1,38 @@
+"""Running a node in PyTorch."""
+
+from typing import Any
+
+import torch
+
+from multientry.lowering.graph import Node, Op
+from multientry.lowering.kernels import is_custom
+
+aten = torch.ops.aten
+
+
+def can_evaluate(node: Node) -> bool:
+    own = isinstance(node.op, Op)
+    return node.op in (Op.VIEW, Op.TAKE, Op.MATMUL) if own else not is_custom(node.op)
+
+
+def evaluate(node: Node, args: tuple[Any, ...]) -> list[torch.Tensor]:
+    """The node's results, for its arguments with tensors in place of values."""
+    if node.op is Op.VIEW:
+        return [args[0].reshape(args[1])]
+    if node.op is Op.TAKE:
+        tensor, sizes, strides, offset = args
+        return [tensor.as_strided(sizes, strides, tensor.storage_offset() + offset).contiguous()]
+    if node.op is Op.MATMUL:
+        left, right, transposed, bias = args
+        if transposed and right.dim() == 2:
+            return [torch.nn.functional.linear(left, right, bias)]
+        product = left @ (right.mT if transposed else right)
+        return [product if bias is None else product + bias]
+    op = aten.index_put.default if node.op is aten.index_put_.default else node.op
+    schema = op._schema.arguments
+    given = list(zip(schema, args, strict=False))
+    keywords = {argument.name: arg for argument, arg in given if argument.kwarg_only}
+    if any(argument.name == "layout" for argument in schema):
+        keywords["dtype"] = node.result.dtype
+    results = op(*(arg for argument, arg in given if not argument.kwarg_only), **keywords)
+    return [r.contiguous() for r in (results if isinstance(results, tuple | list) else [results])]

@@ -1,0 +1,7 @@
+"""`python -m multientry`."""
+
+import sys
+
+from multientry.cli import main
+
+sys.exit(main())

@@ -1,0 +1,191 @@
+"""The `multientry` command. Each command imports what it needs, so that help comes at once."""
+
+import io
+import logging
+import os
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stderr
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+from typer import Argument, Option
+
+from multientry.state.errors import Error
+from multientry.terminal import bytes_text, printable
+
+CHECK_FAILED = 1
+BAD_INPUT = 2
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+
+Target = Annotated[
+    str,
+    Argument(
+        metavar="FILE:BUILDER",
+        help="A Python file or module, and in it a Builder or a function that returns one.",
+    ),
+]
+Program = Annotated[Path, Argument(metavar="PROGRAM", help="A .pte file.")]
+
+
+class _CheckFailed(Error):
+    """The command ran, and found the program wrong."""
+
+
+@app.callback()
+def _options(
+    context: typer.Context,
+    debug: Annotated[bool, Option("--debug", help="Show libraries' logs and tracebacks.")] = False,
+) -> None:
+    """Export, check and look into ExecuTorch programs whose methods share state."""
+    context.obj["debug"] = debug
+    if not debug:
+        context.with_resource(_quiet())
+
+
+@app.command()
+def export(
+    target: Target,
+    output: Annotated[Path, Option("--output", "-o", help="The .pte file to write.")],
+    backend: Annotated[
+        Literal["xnnpack", "portable"], Option(help="What runs the operators.")
+    ] = "xnnpack",
+    state: Annotated[
+        Literal["shared", "caller"], Option(help="Whether the runtime or the caller holds state.")
+    ] = "shared",
+    quantize: Annotated[
+        Literal["int8", "int4"] | None, Option(help="Shrink linear layers' weights.")
+    ] = None,
+) -> None:
+    """Export a builder's methods to one program."""
+    _check_output(output, source=Path(target.rpartition(":")[0]))
+    from multientry.inspection.tables import show_costs
+    from multientry.targets import find_builder
+
+    builder = find_builder(target)
+    start = time.perf_counter()
+    program = builder.export(backend, state, quantize=quantize)
+    program.save(output)
+    seconds = time.perf_counter() - start
+    show_costs(program.costs)
+    _say(f"Wrote {output} ({bytes_text(output.stat().st_size)}) in {seconds:.1f} s.")
+
+
+@app.command()
+def verify(target: Target, program: Program) -> None:
+    """Replay calls on a program and in eager PyTorch. Exits 1 if they differ."""
+    from multientry.loading import read_manifest
+
+    # A bad file is refused before the user's module spends time on loading a model.
+    read_manifest(program)
+    from multientry import verification
+    from multientry.targets import find_builder
+
+    try:
+        report = verification.verify(find_builder(target), program)
+    except verification.Mismatch as mismatch:
+        _say(str(mismatch))
+        raise _CheckFailed(str(mismatch).partition("\n")[0]) from mismatch
+    _say(str(report))
+
+
+@app.command()
+def inspect(
+    program: Program,
+    as_json: Annotated[bool, Option("--json", help="Print everything, for scripts.")] = False,
+    picture: Annotated[
+        Path | None, Option(help="Draw the arenas into this .png, .svg or .pdf file.")
+    ] = None,
+    method: Annotated[
+        list[str] | None, Option(help="A method to draw. Repeat it for several.")
+    ] = None,
+) -> None:
+    """Show a program's methods, state, constants and costs, and audit it."""
+    if method and picture is None:
+        raise Error("--method chooses what to draw. Add --picture FILE.")
+    if picture is not None:
+        _check_output(picture, source=program)
+    from multientry.inspection.report import examine
+    from multientry.inspection.tables import show_report
+
+    report = examine(program)
+    if picture is not None:
+        from multientry.inspection.picture import draw
+
+        draw(report, picture, method or ())
+    if as_json:
+        print(report.to_json())
+    else:
+        show_report(report)
+    if report.findings and report.manifest:
+        raise _CheckFailed(f"{program} fails the audit. {report.findings[0]} Export it again.")
+
+
+@app.command()
+def header(
+    program: Program,
+    output: Annotated[Path, Option("--output", "-o", help="The header to write.")],
+    name: Annotated[
+        str | None, Option(metavar="CLASS", help="The class's name. By default, the file's.")
+    ] = None,
+) -> None:
+    """Write a typed C++ header for a program."""
+    _check_output(output, source=program)
+    from multientry.header import write_header
+
+    write_header(program, output, name)
+    _say(f"Wrote {output}.")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs a command and returns its exit code. Any failure is one line on stderr."""
+    options = {"debug": False}
+    arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        return app(arguments, "multientry", standalone_mode=False, obj=options) or 0
+    except Exception as error:
+        if options["debug"]:
+            raise
+        if isinstance(error, typer.TyperException):
+            message = f"{getattr(error, 'format_message', error.__str__)()} See --help."
+        elif isinstance(error, Error):
+            message = str(error)
+        else:
+            message = f"{type(error).__name__}: {error} (multientry --debug shows where.)"
+        lines = (line.strip() for line in message.split("\n"))
+        print(f"multientry: {printable(' '.join(filter(None, lines)))}", file=sys.stderr)
+        return CHECK_FAILED if isinstance(error, _CheckFailed) else BAD_INPUT
+
+
+def _say(text: str) -> None:
+    print(*map(printable, text.split("\n")), sep="\n")
+
+
+def _check_output(output: Path, source: Path) -> None:
+    """Refuses before the work, which may take minutes, what would fail or do harm after it."""
+    if output.is_dir():
+        raise Error(f"Cannot write {output}: it is a folder. Name a file.")
+    if not output.parent.is_dir():
+        raise Error(f"Cannot write {output}: there is no folder {output.parent}. Make it first.")
+    if output.exists() and source.exists() and output.samefile(source):
+        raise Error(f"Cannot write {output}: it is this command's input. Name another file.")
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Drops what libraries log, from Python or C++. A terminal still gets progress bars."""
+    on_terminal = sys.stderr.isatty()
+    with open(os.dup(2), "w", errors="backslashreplace") as stderr, open(os.devnull, "w") as null:
+        os.dup2(null.fileno(), 2)
+        logging.disable(logging.WARNING)
+        try:
+            with redirect_stderr(stderr if on_terminal else io.StringIO()):
+                yield
+        finally:
+            logging.disable(logging.NOTSET)
+            os.dup2(stderr.fileno(), 2)

@@ -1,0 +1,104 @@
+"""The declared methods run in eager PyTorch, on copies of the model's tensors."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from multientry.lowering.attributes import Attributes, select
+from multientry.lowering.declarations import (
+    ConstantDeclaration,
+    Declarations,
+    MethodDeclaration,
+)
+from multientry.lowering.quantize import quantized_weights
+from multientry.state.manifest import RESET_STATE, Manifest
+from multientry.tensors import fill, same_bytes
+
+
+class Eager:
+    """What a session must do. `attributes` are those of a borrowed model.
+
+    Weights are copied as well as state: if the file came from another builder, this one's methods
+    may write to anything.
+    """
+
+    def __init__(
+        self, declarations: Declarations, attributes: Attributes, manifest: Manifest
+    ) -> None:
+        self._model, self._attributes = declarations.model, attributes
+        self._entries = {entry.name: entry for entry in declarations.entry_points}
+        self._initial = {b.name: attributes.tensors[b.name] for b in manifest.buffers}
+        self._quantized: dict[str, Tensor] = {}
+        if manifest.quantize:
+            self._quantized = quantized_weights(attributes, list(self._initial), manifest.quantize)
+        taken = self._initial.keys() | self._quantized.keys()
+        self._originals = {n: t for n, t in attributes.tensors.items() if n not in taken}
+        self._copy_weights()
+
+    def restart(self) -> None:
+        self.install(_copies(self._initial))
+
+    def state(self) -> dict[str, Any]:
+        return {name: self._attributes.current(name) for name in self._initial}
+
+    def checkpoint(self) -> dict[str, Tensor]:
+        return _copies(self.state())
+
+    def install(self, state: Mapping[str, Tensor]) -> None:
+        """Undoes whatever calls did to the model, and makes these tensors its state."""
+        if self.stray_writes():
+            self._copy_weights()
+        self._attributes.restore()
+        for name, tensor in {**self._weights, **self._quantized, **state}.items():
+            self._attributes.assign(name, tensor)
+
+    def stray_writes(self) -> list[str]:
+        """The tensors that calls have changed, and that the file does not hold as state."""
+        found = []
+        for name, original in self._originals.items():
+            ours, now = self._weights[name], self._attributes.current(name)
+            if (now is ours and ours._version == self._versions[name]) or now is original:
+                continue
+            if not (isinstance(now, Tensor) and same_bytes(now, original)):
+                found.append(name)
+        return found
+
+    def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if name == RESET_STATE:
+            return self.restart()
+        entry = self._entries[name]
+        if isinstance(entry, ConstantDeclaration):
+            return entry.value
+        if isinstance(entry, MethodDeclaration):
+            first = (self._model,) if entry.takes_model else ()
+            return entry.function(*first, *args, **kwargs)
+        return self.restart() if entry.only is None else self._reset(entry.only)
+
+    def _reset(self, patterns: tuple[str, ...]) -> None:
+        state = _copies(self._initial)
+        for name, tensor in self.state().items():
+            fill(state[name], tensor)
+        # These come last, as they may be views of buffers that otherwise keep their values.
+        for pattern in patterns:
+            for name in select(pattern, state):
+                fill(state[name], self._initial[name])
+        self.install(state)
+
+    def _copy_weights(self) -> None:
+        self._weights = _copies(self._originals)
+        self._versions = {name: tensor._version for name, tensor in self._weights.items()}
+
+
+def _copies(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Copies that are the same object, or share memory, just where the originals do."""
+    memo: dict[int, Any] = {}
+    by_identity = {}
+    for tensor in tensors.values():
+        if id(tensor) not in by_identity:
+            # A Parameter's own deep copy would part it from its views.
+            twin = copy.deepcopy(tensor.detach(), memo)
+            is_parameter = isinstance(tensor, nn.Parameter)
+            by_identity[id(tensor)] = nn.Parameter(twin, False) if is_parameter else twin
+    return {name: by_identity[id(tensor)] for name, tensor in tensors.items()}

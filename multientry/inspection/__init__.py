@@ -1,0 +1,1 @@
+"""What `multientry inspect` finds in a file, and how it shows it."""

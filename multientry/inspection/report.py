@@ -1,0 +1,146 @@
+"""Gathering what a file holds. No method is run, and the weights are not read."""
+
+import json
+import math
+import mmap
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from attrs import frozen
+
+from multientry.loading import check_container, read_manifest
+from multientry.lowering.audit import Finding, audit_file
+from multientry.lowering.audit.foreign import state_of
+from multientry.lowering.audit.reader import Plan, Tensor, Value, read
+from multientry.lowering.audit.steps import steps_of
+from multientry.state.errors import Error
+from multientry.state.manifest import CONVERTER, MANIFEST, Manifest
+from multientry.state.reports import Cost
+from multientry.state.signature import dtype_named
+
+
+@frozen
+class Report:
+    """`manifest` is None for another exporter's file."""
+
+    path: Path
+    nbytes: int
+    plans: tuple[Plan, ...]
+    manifest: Manifest | None
+    findings: tuple[Finding, ...]
+
+    def facts(self) -> dict[str, Any]:
+        """The report as plain data. The tables and `--json` both show this."""
+        facts = {
+            "file": str(self.path),
+            "bytes": self.nbytes,
+            "exporter": "multientry" if self.manifest else "other",
+        }
+        facts |= _own(self.manifest, self.plans) if self.manifest else _foreign(self.plans)
+        findings = [{"rule": f.rule, "method": f.method, "message": str(f)} for f in self.findings]
+        return facts | {"audit": {"passed": not findings, "findings": findings}}
+
+    def to_json(self) -> str:
+        # JSON has no infinity, which a default value may be. It becomes a string.
+        return json.dumps(json.loads(json.dumps(self.facts()), parse_constant=str), indent=2)
+
+
+def examine(path: Path) -> Report:
+    check_container(path)
+    with path.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        try:
+            file = read(data)
+        except Error as error:
+            raise Error(f"Cannot read {path}: {error}. Copy or export it again.") from error
+        nbytes = len(data)
+    manifest = read_manifest(path) if any(plan.name == MANIFEST for plan in file.plans) else None
+    return Report(path, nbytes, file.plans, manifest, audit_file(file, manifest))
+
+
+def delegated_share(cost: Cost) -> float | None:
+    """The fraction of a method's operators that delegates run, if it has any."""
+    operators = cost.delegated_operators + cost.kernel_operators
+    return cost.delegated_operators / operators if operators else None
+
+
+def _own(manifest: Manifest, plans: tuple[Plan, ...]) -> dict[str, Any]:
+    facts = CONVERTER.unstructure(manifest)
+    by_name = {plan.name: plan for plan in plans}
+    users: dict[str, dict[str, list[str]]] = {
+        buffer.name: {"read_by": [], "written_by": []} for buffer in manifest.buffers
+    }
+    for method, entry in zip(manifest.methods, facts["methods"], strict=True):
+        entry["text"] = describe(method)
+        entry["delegated_share"] = delegated_share(method.cost)
+        if method.name in by_name:
+            entry |= _calls(by_name[method.name])
+        for key, names in (("read_by", method.reads), ("written_by", method.writes)):
+            for name in users.keys() & names:
+                users[name][key].append(method.name)
+    for buffer, entry in zip(manifest.buffers, facts["buffers"], strict=True):
+        block = manifest.blocks[buffer.block]
+        itemsize = dtype_named(block.dtype).itemsize
+        entry |= {
+            "dtype": block.dtype,
+            "nbytes": math.prod(buffer.shape) * itemsize,
+            "offset": block.offset + buffer.start * itemsize if manifest.state == "shared" else None,
+            **users[buffer.name],
+        }
+    return facts
+
+
+def _foreign(plans: tuple[Plan, ...]) -> dict[str, Any]:
+    methods = []
+    buffers: dict[tuple[Any, ...], dict[str, Any]] = {}
+    for plan in plans:
+        inputs = ", ".join(_value_text(plan.values[index]) for index in plan.inputs)
+        outputs = ", ".join(_value_text(plan.values[index]) for index in plan.outputs)
+        text = f"{plan.name}({inputs}) -> {outputs or None}"
+        methods.append({"name": plan.name, "text": text, **_calls(plan)})
+        steps = steps_of(plan)
+        reads = {index for step in steps for index in step.reads + step.unsure}
+        writes = {index for step in steps for index in step.writes}
+        for index, tensor in state_of(plan, steps).items():
+            entry = {
+                "name": tensor.name,
+                "dtype": tensor.dtype,
+                "shape": tensor.shape,
+                "nbytes": tensor.nbytes,
+                "arena": tensor.arena,
+                "offset": tensor.offset,
+            }
+            entry = buffers.setdefault(
+                tuple(entry.values()), entry | {"read_by": [], "written_by": []}
+            )
+            for key, indices in (("read_by", reads), ("written_by", writes)):
+                if index in indices and plan.name not in entry[key]:
+                    entry[key].append(plan.name)
+    constants: dict[int, dict[str, Any]] = {}
+    for plan in plans:
+        for tensor in {t.constant: t for t in plan.tensors().values() if t.constant}.values():
+            entry = {
+                "names": [tensor.name] if tensor.name else [],
+                "dtype": tensor.dtype,
+                "shape": tensor.shape,
+                "nbytes": tensor.nbytes,
+                "places": ["constant segment"],
+                "methods": [],
+            }
+            constants.setdefault(tensor.constant, entry)["methods"].append(plan.name)
+    return {"methods": methods, "buffers": [*buffers.values()], "constants": [*constants.values()]}
+
+
+def _calls(plan: Plan) -> dict[str, Any]:
+    """How often a method's instructions call each kernel and delegate, and its arenas' sizes."""
+    return {
+        "kernels": dict(Counter(i.name for i in plan.instructions if i.kind == "kernel")),
+        "delegates": dict(Counter(i.name for i in plan.instructions if i.kind == "delegate")),
+        "arenas": {str(arena): size for arena, size in plan.arenas.items()},
+    }
+
+
+def _value_text(value: Value) -> str:
+    if isinstance(value, Tensor):
+        return f"{value.dtype}{list(value.shape)}{' at most' if value.dynamic else ''}"
+    return "None" if value is None else type(value).__name__

@@ -1,0 +1,187 @@
+"""Running calls on a session and in eager side by side, and shortening a sequence that differs."""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from attrs import field, frozen
+
+from multientry.binding import captured_log
+from multientry.comparison import Difference, Tolerance, differences
+from multientry.eager import Eager
+from multientry.lowering.trees import flatten, map_leaves
+from multientry.notation import value_text
+from multientry.parameters import binder
+from multientry.session import Session
+from multientry.state.errors import Error
+from multientry.tensors import as_tensor, copied
+
+# How many sequences are tried, shortest first, after no more calls can be dropped.
+_SEARCHED = 100
+_SHOWN_ELEMENTS = 8
+
+_Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+@frozen(eq=False, repr=False)
+class Call:
+    """`scripted` says that the user wrote it, so the file must refuse it if eager does."""
+
+    method: str
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(factory=dict)
+    scripted: bool = False
+
+    def fresh_arguments(self) -> _Arguments:
+        """`args` and `kwargs`, with copies of their tensors."""
+
+        def copy(leaf: Any) -> Any:
+            return copied(as_tensor(leaf)) if isinstance(leaf, torch.Tensor | np.ndarray) else leaf
+
+        return map_leaves(copy, (self.args, self.kwargs))
+
+    def __repr__(self) -> str:
+        keywords = [f"{name}={_shown(value)}" for name, value in self.kwargs.items()]
+        return f"{self.method}({', '.join([*map(_shown, self.args), *keywords])})"
+
+
+class Diverged(Exception):
+    def __init__(self, calls: Sequence[Call], found: Sequence[Difference]) -> None:
+        self.calls, self.found = tuple(calls), tuple(found)
+
+
+class Replay:
+    """A session and eager, in step. A method that finds a difference raises `Diverged`."""
+
+    def __init__(self, session: Session, eager: Eager, tolerance: Tolerance) -> None:
+        self._session, self._eager, self._tolerance = session, eager, tolerance
+        self._signatures = {m.name: m.signature for m in session._runner.manifest.methods}
+        self._loaded = session.snapshot()
+        self._calls: list[Call] = []
+        self.compared: Counter[str] = Counter()
+        self.rejected: Counter[str] = Counter()
+        self.last_rejection: dict[str, str] = {}
+
+    def run(self, calls: Iterable[Call]) -> None:
+        self.restart()
+        for call in calls:
+            self.step(call)
+
+    def restart(self) -> None:
+        self._session.restore(self._loaded)
+        self._eager.restart()
+        self._calls = []
+        self._expect_none(self._state_differences())
+
+    def step(self, call: Call, rejects_nan: bool = False) -> bool:
+        """Makes a call on both sides, or returns False and leaves them as is if eager rejects it."""
+        before = self._eager.checkpoint()
+        theirs = call.fresh_arguments()
+        try:
+            expected = self._eager.call(call.method, *theirs)
+            if rejects_nan and _nans([expected, theirs, self._eager.state()]) > _nans(before):
+                raise ArithmeticError("the result is not a number")
+        except Exception as error:
+            self._eager.install(before)
+            if call.scripted:
+                self._expect_refusal(call, error)
+            self.rejected[call.method] += 1
+            self.last_rejection[call.method] = _summary(error)
+            return False
+        self._calls.append(call)
+        ours = call.fresh_arguments()
+        try:
+            actual = self._call_file(call.method, *ours)
+        except Error as error:
+            detail = f"eager accepts it, but the file does not. {error}".rstrip(".")
+            raise Diverged(self._calls, [Difference("the call", detail)]) from None
+        found = [*self._state_differences()]
+        found += differences("result", actual, expected, self._tolerance)
+        found += self._argument_differences(call.method, ours, theirs)
+        self._expect_none(found)
+        self.compared[call.method] += 1
+        return True
+
+    def shortest(self, failure: Diverged) -> Diverged:
+        """The shortest failing sequence found among the subsequences of this one."""
+        whole, size = failure.calls, len(failure.calls) // 2
+        while size:
+            calls = failure.calls
+            # The last call is the one that shows the difference.
+            starts = range(0, len(calls) - 1, size)
+            candidates = (calls[:i] + calls[min(i + size, len(calls) - 1) :] for i in starts)
+            shorter = _first(self._failure_of, candidates)
+            failure, size = shorter or failure, size if shorter else size // 2
+        lengths = range(1, len(failure.calls))
+        searched = itertools.chain.from_iterable(itertools.combinations(whole, n) for n in lengths)
+        return _first(self._failure_of, itertools.islice(searched, _SEARCHED)) or failure
+
+    def _failure_of(self, calls: Sequence[Call]) -> Diverged | None:
+        try:
+            self.run(calls)
+        except Diverged as failure:
+            return failure
+        return None
+
+    def _call_file(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with captured_log():
+            return self._session.call(method, *args, **kwargs)
+
+    def _expect_refusal(self, call: Call, error: Exception) -> None:
+        try:
+            self._call_file(call.method, *call.fresh_arguments())
+            detail = f"the file accepts it, but eager does not ({_summary(error)})"
+            found = [Difference("the call", detail)]
+        except Error:
+            found = [*self._state_differences()]
+        if found:
+            raise Diverged([*self._calls, call], found)
+
+    def _state_differences(self) -> Iterator[Difference]:
+        for name, tensor in self._eager.state().items():
+            actual = self._session.state[name]
+            yield from differences(f"buffer {name}", actual, tensor, self._tolerance)
+        for name in self._eager.stray_writes():
+            yield Difference(f"buffer {name}", "eager changes it, but it is not state in the file")
+
+    def _argument_differences(
+        self, method: str, ours: _Arguments, theirs: _Arguments
+    ) -> Iterator[Difference]:
+        parameters = self._signatures[method].parameters
+        bind = binder(parameters, lambda: method)
+        for parameter, actual, eager in zip(parameters, bind(*ours), bind(*theirs), strict=True):
+            yield from differences(f"argument {parameter.name}", actual, eager, self._tolerance)
+
+    def _expect_none(self, found: Iterable[Difference]) -> None:
+        if listed := list(found):
+            raise Diverged(self._calls, listed)
+
+
+def _first(
+    attempt: Callable[[Sequence[Call]], Diverged | None], candidates: Iterator[Sequence[Call]]
+) -> Diverged | None:
+    return next(filter(None, map(attempt, candidates)), None)
+
+
+def _nans(tree: Any) -> int:
+    tensors = [leaf for leaf in flatten(tree) if isinstance(leaf, torch.Tensor)]
+    return sum(int(torch.count_nonzero(tensor != tensor)) for tensor in tensors)
+
+
+def _summary(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".splitlines()[0].rstrip(". ")
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, torch.Tensor):
+        if value.numel() > _SHOWN_ELEMENTS:
+            return value_text(value)
+        return " ".join(repr(value.detach()).split())
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key!r}: {_shown(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, tuple | list):
+        return f"[{', '.join(map(_shown, value))}]"
+    return value_text(value)

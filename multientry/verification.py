@@ -1,0 +1,168 @@
+"""Checking a file against eager PyTorch."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import attrs
+import torch
+from attrs import frozen
+
+from multientry.arguments import flattener
+from multientry.builder import Builder
+from multientry.comparison import Difference, default_tolerance
+from multientry.eager import Eager
+from multientry.lowering.attributes import Attributes, borrowed
+from multientry.lowering.declarations import Declarations
+from multientry.notation import printable
+from multientry.replay import Call, Diverged, Replay
+from multientry.scripts import Explorer, callable_methods, example_of, scripted_calls
+from multientry.session import load
+from multientry.state.errors import Error
+from multientry.state.manifest import RESET_STATE, Manifest
+from multientry.state.signature import TensorSpec, dtype_named
+
+
+class Mismatch(Error):
+    """The file does not do what eager does.
+
+    `calls` is the shortest sequence found that shows it, and can be passed as a `script`. `where`
+    names the first buffer, result or argument that differs after the last of them.
+    """
+
+    def __init__(self, name: str, calls: Sequence[Call], found: Sequence[Difference]) -> None:
+        self.calls, self.where = tuple(calls), found[0].where
+        when = {0: "before any call", 1: "after 1 call"}.get(
+            len(calls), f"after {len(calls)} calls"
+        )
+        lines = [f"{name} differs from eager {when}:"]
+        lines += [f"  {number}. {call}" for number, call in enumerate(calls, 1)]
+        lines += f"First in {self.where}: {found[0].detail}.".splitlines()
+        if others := [difference.where for difference in found[1:]]:
+            lines.append(f"Also in {', '.join(others[:5])}{' and more' if others[5:] else ''}.")
+        super().__init__("\n".join(map(printable, lines)))
+        self._arguments = name, calls, found
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Mismatch, self._arguments
+
+
+@frozen
+class Report:
+    """For each method, how many calls were compared, and how many eager rejected."""
+
+    compared: dict[str, int]
+    rejected: dict[str, int]
+    rtol: float
+    atol: float
+
+    def __str__(self) -> str:
+        counts = ", ".join(f"{name} {count}" for name, count in self.compared.items())
+        return f"{sum(self.compared.values())} calls match eager: {counts}."
+
+
+def verify(
+    builder: Builder,
+    path: str | os.PathLike[str],
+    *,
+    script: Iterable[Sequence[Any] | Call] = (),
+    seed: int = 0,
+    sequences: int = 6,
+    length: int = 32,
+    rtol: float | None = None,
+    atol: float | None = None,
+) -> Report:
+    """Replays calls on the file and in eager, and raises `Mismatch` at the first difference.
+
+    `script` holds calls of your own, each as `(method, *arguments)`. Then come the examples and
+    `sequences` seeded sequences of about `length` calls. With `sequences=0` only the script runs.
+    """
+    if not isinstance(builder, Builder):
+        raise Error(f"verify got a {type(builder).__name__}. Pass a Builder, then the file's path.")
+    _check_options(seed=seed, sequences=sequences, length=length, rtol=rtol, atol=atol)
+    session = load(path)
+    name, manifest, declarations = (
+        os.fsdecode(path),
+        session._runner.manifest,
+        builder._declarations,
+    )
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.random.fork_rng(devices=()),
+        borrowed(declarations) as attributes,
+    ):
+        if found := list(_interface_differences(declarations, attributes, manifest)):
+            raise Mismatch(name, (), found)
+        calls = scripted_calls(script, manifest)
+        if not calls and not sequences:
+            raise Error("With sequences=0 and no script there is nothing to verify. Pass either.")
+        tolerance = default_tolerance(_dtypes(attributes, manifest), manifest.quantize)
+        given = {"rtol": rtol, "atol": atol}
+        tolerance = attrs.evolve(tolerance, **{k: v for k, v in given.items() if v is not None})
+        replay = Replay(session, Eager(declarations, attributes, manifest), tolerance)
+        try:
+            replay.run(calls)
+            if sequences:
+                Explorer(replay, declarations, attributes, manifest, seed).run(sequences, length)
+        except Diverged as failure:
+            shortest = replay.shortest(failure)
+            raise Mismatch(name, shortest.calls, shortest.found) from None
+    methods = [entry.name for entry in declarations.entry_points]
+    if sequences and (untried := [method for method in methods if not replay.compared[method]]):
+        raise Error(
+            f"verify could not compare {', '.join(untried)}: eager rejected every call, the last "
+            f"with {replay.last_rejection[untried[0]]}. Pass script= a sequence that reaches it."
+        )
+    compared = dict.fromkeys(methods, 0) | replay.compared
+    return Report(compared, dict(replay.rejected), tolerance.rtol, tolerance.atol)
+
+
+def _check_options(**options: Any) -> None:
+    for name, value in options.items():
+        is_tolerance = name.endswith("tol")
+        kind = int | float if is_tolerance else int
+        if not (is_tolerance and value is None) and not (isinstance(value, kind) and value >= 0):
+            what = "number" if is_tolerance else "whole number"
+            raise Error(f"verify got {name}={value!r}. Pass a {what} that is not negative.")
+
+
+def _interface_differences(
+    declarations: Declarations, attributes: Attributes, manifest: Manifest
+) -> Iterator[Difference]:
+    """What shows, with no call, that the file was not exported from these declarations."""
+    methods = callable_methods(manifest)
+    del methods[RESET_STATE]
+    for entry in declarations.entry_points:
+        method = methods.pop(entry.name, None)
+        if method is None:
+            yield Difference(f"method {entry.name}", "the file does not have it")
+            continue
+        example = example_of(entry)
+        parameters = [parameter.name for parameter in method.signature.parameters]
+        if parameters != list(example.arguments):
+            detail = f"it takes {parameters} in the file, and {list(example.arguments)} in eager"
+            yield Difference(f"method {entry.name}", detail)
+            continue
+        try:
+            copies = Call(entry.name, example.args, example.kwargs).fresh_arguments()
+            flattener(entry.name, method.signature)(*copies)
+        except Error as error:
+            detail = f"the file refuses its example. {error}".rstrip(".")
+            yield Difference(f"method {entry.name}", detail)
+    for name in methods:
+        yield Difference(f"method {name}", "the builder does not have it")
+    state = [buffer.name for buffer in manifest.buffers]
+    for name in state:
+        if name not in attributes.tensors:
+            yield Difference(f"buffer {name}", "the model does not have it")
+    for buffer in declarations.buffers:
+        if buffer.name not in state:
+            yield Difference(f"buffer {buffer.name}", "the file does not have it")
+
+
+def _dtypes(attributes: Attributes, manifest: Manifest) -> set[torch.dtype]:
+    signatures = [method.signature for method in manifest.methods]
+    specs = [spec for s in signatures for _, spec in (*s.inputs(), *s.outputs())]
+    passed = {dtype_named(spec.dtype) for spec in specs if isinstance(spec, TensorSpec)}
+    return passed | {tensor.dtype for tensor in attributes.tensors.values()}
