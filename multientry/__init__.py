@@ -3,18 +3,22 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from multientry.session import load
 from multientry.state.errors import Error
 
 if TYPE_CHECKING:
     from multientry import recipes
     from multientry.builder import Builder
+    from multientry.session import load
     from multientry.verification import verify
 
 __all__ = ["Builder", "Error", "load", "recipes", "verify"]
 
-# These bring in the exporter, which a process that only loads and calls a file never needs.
-_LAZY = {"Builder": "multientry.builder", "verify": "multientry.verification"}
+# A process that only loads a file never needs the exporter, nor `multientry --help` PyTorch.
+_LAZY = {
+    "Builder": "multientry.builder",
+    "load": "multientry.session",
+    "verify": "multientry.verification",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -21,8 +21,8 @@ def dtype_named(name: str) -> torch.dtype:
 
 
 # A Python number goes into the runtime as a tensor with no dimensions, because the runtime
-# refuses a plain number that differs from the example's.
-NUMBER_DTYPES = {"bool": torch.bool, "int": torch.int64, "float": torch.float64}
+# refuses a plain number that differs from the example's. Android cannot make a bool tensor.
+NUMBER_DTYPES = {"bool": torch.int64, "int": torch.int64, "float": torch.float64}
 
 
 @frozen
