@@ -8,7 +8,7 @@ from multientry.state.errors import Error
 if TYPE_CHECKING:
     from multientry import recipes
     from multientry.builder import Builder
-    from multientry.session import load
+    from multientry.sessions.session import load
     from multientry.verification import verify
 
 __all__ = ["Builder", "Error", "load", "recipes", "verify"]
@@ -16,7 +16,7 @@ __all__ = ["Builder", "Error", "load", "recipes", "verify"]
 # A process that only loads a file never needs the exporter, nor `multientry --help` PyTorch.
 _LAZY = {
     "Builder": "multientry.builder",
-    "load": "multientry.session",
+    "load": "multientry.sessions.session",
     "verify": "multientry.verification",
 }
 

@@ -77,7 +77,7 @@ def export(
 @app.command()
 def verify(target: Target, program: Program) -> None:
     """Replay calls on a program and in eager PyTorch. Exits 1 if they differ."""
-    from multientry.loading import read_manifest
+    from multientry.sessions.loading import read_manifest
 
     # A bad file is refused before the user's module spends time on loading a model.
     read_manifest(program)

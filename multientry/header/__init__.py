@@ -5,7 +5,7 @@ from pathlib import Path
 
 from multientry.header.names import class_name
 from multientry.header.source import header_source
-from multientry.loading import read_manifest
+from multientry.sessions.loading import read_manifest
 from multientry.state.files import write_atomically
 
 __all__ = ["write_header"]

@@ -7,7 +7,7 @@ from attrs import frozen
 from multientry.header.names import identifiers
 from multientry.header.tables import as_tensor, scalar_type
 from multientry.header.text import comment, number_literal
-from multientry.notation import python_signature
+from multientry.sessions.notation import python_signature
 from multientry.state.manifest import Method
 from multientry.state.signature import (
     GroupSpec,

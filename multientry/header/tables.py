@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Sequence
 
 from multientry.header.text import string_literal
-from multientry.notation import printable, spec_text
+from multientry.sessions.notation import spec_text
 from multientry.state.layout import Buffer
 from multientry.state.manifest import Manifest, Method
 from multientry.state.signature import NUMBER_DTYPES, NumberSpec, Size, TensorSpec, dtype_name
+from multientry.terminal import printable
 
 
 def interface(manifest: Manifest, methods: Sequence[Method], support: str) -> list[str]:

@@ -9,11 +9,11 @@ from typing import Any
 
 from attrs import frozen
 
-from multientry.loading import check_container, read_manifest
 from multientry.lowering.audit import Finding, audit_file
 from multientry.lowering.audit.foreign import state_of
 from multientry.lowering.audit.reader import Plan, Tensor, Value, read
 from multientry.lowering.audit.steps import steps_of
+from multientry.sessions.loading import check_container, read_manifest
 from multientry.state.errors import Error
 from multientry.state.manifest import CONVERTER, MANIFEST, Manifest
 from multientry.state.reports import Cost

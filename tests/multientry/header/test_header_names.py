@@ -14,7 +14,7 @@ from multientry import Error
 from multientry.header import write_header
 from multientry.header.names import MEMBERS, TYPES, class_name, identifiers
 from multientry.header.source import header_source
-from multientry.loading import read_manifest
+from multientry.sessions.loading import read_manifest
 from multientry.state.manifest import Method
 from multientry.state.signature import GroupSpec, NumberSpec, Parameter, Signature
 

@@ -5,7 +5,7 @@ import torch
 from cpp_apps import assert_shown, shown
 from cpp_programs import Counter, Notebook, ramp
 
-from multientry.loading import read_manifest
+from multientry.sessions.loading import read_manifest
 
 INVALID_ARGUMENT = 0x12
 

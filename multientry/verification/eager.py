@@ -7,14 +7,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from multientry.lowering.attributes import Attributes, select
-from multientry.lowering.declarations import (
-    ConstantDeclaration,
-    Declarations,
-    MethodDeclaration,
-)
+from multientry.lowering.declarations import ConstantDeclaration, Declarations, MethodDeclaration
 from multientry.lowering.quantize import quantized_weights
+from multientry.sessions.tensors import fill, same_bytes
 from multientry.state.manifest import RESET_STATE, Manifest
-from multientry.tensors import fill, same_bytes
 
 
 class Eager:

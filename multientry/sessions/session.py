@@ -7,13 +7,14 @@ import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from multientry.buffers import Buffers
-from multientry.loading import ProgramFile
-from multientry.notation import printable, python_signature
-from multientry.runner import Runner
+from multientry.sessions.buffers import Buffers
+from multientry.sessions.loading import ProgramFile
+from multientry.sessions.notation import python_signature
+from multientry.sessions.runner import Runner
 from multientry.state.errors import Error
 from multientry.state.manifest import RESERVED_PREFIX, RESET_STATE, Manifest, Method
 from multientry.state.snapshot import Snapshot, read_snapshot
+from multientry.terminal import printable
 
 # With caller state, all sessions of the same bytes run over one loaded program.
 _RUNNERS: "weakref.WeakValueDictionary[Hashable, Runner]" = weakref.WeakValueDictionary()

@@ -9,15 +9,15 @@ import numpy as np
 import torch
 from attrs import field, frozen
 
-from multientry.binding import captured_log
-from multientry.comparison import Difference, Tolerance, differences
-from multientry.eager import Eager
 from multientry.lowering.trees import flatten, map_leaves
-from multientry.notation import value_text
-from multientry.parameters import binder
-from multientry.session import Session
+from multientry.sessions.binding import captured_log
+from multientry.sessions.notation import value_text
+from multientry.sessions.parameters import binder
+from multientry.sessions.session import Session
+from multientry.sessions.tensors import as_tensor, copied
 from multientry.state.errors import Error
-from multientry.tensors import as_tensor, copied
+from multientry.verification.comparison import Difference, Tolerance, differences
+from multientry.verification.eager import Eager
 
 # How many sequences are tried, shortest first, after no more calls can be dropped.
 _SEARCHED = 100

@@ -9,8 +9,8 @@ from typing import Any, BinaryIO
 
 from cattrs import BaseValidationError
 
-from multientry import binding
-from multientry.manifest_checks import check_counts, check_manifest
+from multientry.sessions import binding
+from multientry.sessions.manifest_checks import check_counts, check_manifest
 from multientry.state.errors import Error
 from multientry.state.files import open_regular
 from multientry.state.manifest import CONVERTER, FORMAT_VERSION, MANIFEST, Manifest

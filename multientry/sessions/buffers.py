@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from multientry.notation import printable, value_text
-from multientry.runner import Blocks, Runner
+from multientry.sessions.notation import value_text
+from multientry.sessions.runner import Blocks, Runner
+from multientry.sessions.tensors import Unfit, as_tensor, copied, fill, repeats_elements, same_bytes
 from multientry.state.errors import Error
 from multientry.state.layout import Buffer
-from multientry.tensors import Unfit, as_tensor, copied, fill, repeats_elements, same_bytes
+from multientry.terminal import printable
 
 _LISTED = 20
 

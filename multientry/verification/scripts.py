@@ -6,14 +6,14 @@ from typing import Any
 
 import attrs
 
-from multientry.arguments import flattener
 from multientry.lowering.attributes import Attributes
 from multientry.lowering.declarations import Declarations, EntryPoint, MethodDeclaration
-from multientry.notation import value_text
-from multientry.replay import Call, Replay
-from multientry.sampling import Sampler, Sizes, argument_sizes
+from multientry.sessions.arguments import flattener
+from multientry.sessions.notation import value_text
 from multientry.state.errors import Error
 from multientry.state.manifest import RESERVED_PREFIX, RESET_STATE, Manifest, Method
+from multientry.verification.replay import Call, Replay
+from multientry.verification.sampling import Sampler, Sizes, argument_sizes
 
 # A call is tried in these ways until eager accepts one, and last of all with its example. Each
 # says whether values may leave the example's range, and whether a NaN rejects the call: NaN mostly

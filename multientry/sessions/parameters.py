@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from multientry.results import assembler
+from multientry.sessions.results import assembler
+from multientry.sessions.tensors import CPU
 from multientry.state.errors import Error
 from multientry.state.signature import Parameter, TensorSpec, dtype_named, leaves
-from multientry.tensors import CPU
 
 _REQUIRED = object()
 

@@ -15,6 +15,7 @@ from multientry.state.signature import (
     TensorSpec,
     dtype_name,
 )
+from multientry.terminal import printable
 
 _KINDS = {
     "positional": inspect.Parameter.POSITIONAL_ONLY,
@@ -29,11 +30,6 @@ class _Verbatim(str):
     """Text that `inspect` shows without quotes."""
 
     __repr__ = str.__str__
-
-
-def printable(text: str) -> str:
-    """Text from a file, with anything that a terminal would act on escaped."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def size_text(size: Size) -> str:

@@ -8,7 +8,7 @@ import torch
 from attrs import frozen
 from torch import Tensor
 
-from multientry.notation import value_text
+from multientry.sessions.notation import value_text
 
 
 @frozen

@@ -8,19 +8,19 @@ import attrs
 import torch
 from attrs import frozen
 
-from multientry.arguments import flattener
 from multientry.builder import Builder
-from multientry.comparison import Difference, default_tolerance
-from multientry.eager import Eager
 from multientry.lowering.attributes import Attributes, borrowed
 from multientry.lowering.declarations import Declarations
-from multientry.notation import printable
-from multientry.replay import Call, Diverged, Replay
-from multientry.scripts import Explorer, callable_methods, example_of, scripted_calls
-from multientry.session import load
+from multientry.sessions.arguments import flattener
+from multientry.sessions.session import load
 from multientry.state.errors import Error
 from multientry.state.manifest import RESET_STATE, Manifest
 from multientry.state.signature import TensorSpec, dtype_named
+from multientry.terminal import printable
+from multientry.verification.comparison import Difference, default_tolerance
+from multientry.verification.eager import Eager
+from multientry.verification.replay import Call, Diverged, Replay
+from multientry.verification.scripts import Explorer, callable_methods, example_of, scripted_calls
 
 
 class Mismatch(Error):

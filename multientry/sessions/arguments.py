@@ -11,8 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from multientry.notation import printable, python_signature, size_text, spec_text, value_text
-from multientry.parameters import binder
+from multientry.sessions.notation import python_signature, size_text, spec_text, value_text
+from multientry.sessions.parameters import binder
+from multientry.sessions.tensors import CPU, Unfit, as_tensor, dense, is_writable, share_memory
 from multientry.state.errors import Error
 from multientry.state.signature import (
     NUMBER_DTYPES,
@@ -24,7 +25,7 @@ from multientry.state.signature import (
     TensorSpec,
     dtype_named,
 )
-from multientry.tensors import CPU, Unfit, as_tensor, dense, is_writable, share_memory
+from multientry.terminal import printable
 
 # Takes a value, and adds to two lists: the runtime's inputs, and what the caller gave for each.
 _Check = Callable[[Any, list[Tensor], list[Any]], None]

@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from multientry import binding
-from multientry.arguments import flattener, mutated_inputs
-from multientry.loading import ProgramFile
-from multientry.notation import printable
-from multientry.results import assembler
+from multientry.sessions import binding
+from multientry.sessions.arguments import flattener, mutated_inputs
+from multientry.sessions.loading import ProgramFile
+from multientry.sessions.results import assembler
+from multientry.sessions.tensors import CPU, copied, write_back
 from multientry.state.errors import Error, explain
 from multientry.state.layout import Block
 from multientry.state.manifest import FAILED_CHECK, RESET_STATE, Manifest, Method
 from multientry.state.signature import dtype_named
-from multientry.tensors import CPU, copied, write_back
+from multientry.terminal import printable
 
 # XNNPACK's kernels may read this far past the end of a tensor.
 _OVERREAD = 128

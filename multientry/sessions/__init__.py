@@ -1,0 +1,1 @@
+"""Loading a file, and calling it: checked arguments, named state and snapshots."""
