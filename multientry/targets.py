@@ -19,10 +19,10 @@ def find_builder(target: str) -> Builder:
     """`target` is a file or a module, a colon, and a builder or a function that returns one."""
     source, colon, name = target.rpartition(":")
     if not (source and name.isidentifier()):
+        file = target if target and not colon else "model.py"
         raise Error(
             f"{target} does not name a builder. "
-            f"Give the file and the variable, as in {target if target and not colon else 'model.py'}"
-            ":builder."
+            f"Give the file and the variable, as in {file}:builder."
         )
     with _users_code(source):
         module = _run(Path(source)) if _is_path(source) else _import(source)
@@ -40,7 +40,7 @@ def find_builder(target: str) -> Builder:
             found = found()
     if not isinstance(found, Builder):
         raise Error(
-            f"{target} gives a {type(found).__name__}. "
+            f"{target} gives a value of type {type(found).__name__}. "
             "Name a multientry.Builder, or a function without arguments that returns one."
         )
     return found

@@ -19,11 +19,11 @@ def run(*command, check=True):
     return done
 
 
-def build(source, folder, **variables):
+def build(source, folder, targets=("all",), **variables):
     """Builds a CMake project with every warning an error, and with the address sanitizer."""
     variables |= {"CMAKE_PREFIX_PATH": EXECUTORCH, "CMAKE_CXX_FLAGS": STRICT}
     run("cmake", "-S", source, "-B", folder, *(f"-D{k}={v}" for k, v in variables.items()))
-    run("cmake", "--build", folder, "--parallel", "2")
+    run("cmake", "--build", folder, "--parallel", "2", "--target", *targets)
 
 
 def shown(*command):

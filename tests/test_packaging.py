@@ -18,7 +18,11 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-FOLDERS = {"multientry": "multientry", "lowering": "multientry/lowering", "state": "multientry/state"}
+FOLDERS = {
+    "multientry": "multientry",
+    "lowering": "multientry/lowering",
+    "state": "multientry/state",
+}
 # The build uses the setuptools that is here, and nothing is downloaded.
 OFFLINE = ["--quiet", "--no-index", "--no-deps", "--no-build-isolation"]
 

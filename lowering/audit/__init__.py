@@ -34,10 +34,7 @@ def audit(head: Bytes) -> tuple[Finding, ...]:
 def audit_file(file: File, manifest: Manifest | None) -> tuple[Finding, ...]:
     """Without a manifest, it checks bounds, alignment and that the methods' state lines up."""
     bounds = (finding for plan in file.plans for finding in check_bounds(file, plan))
-    if manifest is None:
-        rest = check_agreement([(plan, steps_of(plan)) for plan in file.plans])
-    else:
-        rest = _check_methods(file, manifest)
+    rest = check_agreement(file.plans) if manifest is None else _check_methods(file, manifest)
     return tuple(islice(chain(bounds, rest), MOST_FINDINGS))
 
 

@@ -1,16 +1,17 @@
 """Finding the state in another exporter's file, and whether its methods agree on it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from multientry.lowering.audit.findings import Finding, describe
 from multientry.lowering.audit.reader import Plan, Tensor
-from multientry.lowering.audit.steps import Step
+from multientry.lowering.audit.steps import steps_of
 from multientry.state.layout import SCRATCH_ARENA, STATE_ARENA
 
 
-def state_of(plan: Plan, steps: list[Step]) -> dict[int, Tensor]:
+def state_of(plan: Plan) -> dict[int, Tensor]:
     """The planned tensors whose contents outlast a call, as far as the instructions show."""
     kept = {i.args[0] for i in plan.instructions if i.name == "aten::copy_" and i.args}
+    steps = steps_of(plan)
     seen: set[int] = set()
     for step in steps:
         kept.update(index for index in step.reads if index not in seen)
@@ -25,15 +26,15 @@ def state_of(plan: Plan, steps: list[Step]) -> dict[int, Tensor]:
     }
 
 
-def check_agreement(methods: list[tuple[Plan, list[Step]]]) -> Iterator[Finding]:
+def check_agreement(plans: Iterable[Plan]) -> Iterator[Finding]:
     """Finds why methods would not see each other's state, were they to share their arenas."""
-    methods = [(plan, steps) for plan, steps in methods if plan.instructions]
+    methods = [plan for plan in plans if plan.instructions]
     if len(methods) < 2:
         return
     named: dict[str, tuple[Plan, Tensor]] = {}
     shared: dict[tuple[int, int, str], tuple[Plan, int]] = {}
-    for plan, steps in methods:
-        for index, tensor in state_of(plan, steps).items():
+    for plan in methods:
+        for index, tensor in state_of(plan).items():
             name = describe(plan, index)
             owner, first = named.setdefault(tensor.name, (plan, tensor))
             if tensor.name and (tensor.arena, tensor.offset) != (first.arena, first.offset):

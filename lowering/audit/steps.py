@@ -40,14 +40,17 @@ class Step:
         return self.reads + self.writes + self.unsure + self.resizes
 
 
-def steps_of(plan: Plan) -> list[Step]:
-    """The caller writing the inputs, a step for each instruction, and the caller reading."""
+def steps_of(plan: Plan, kept: Iterable[int] = ()) -> list[Step]:
+    """The caller writing the inputs, a step for each instruction, and the caller reading.
+
+    `kept` numbers tensors in scratch that hold a value when the call starts.
+    """
     mentions = Counter(_flat(plan, plan.inputs + plan.outputs))
     for instruction in plan.instructions:
         mentions.update(_flat(plan, instruction.args))
     computed = {i.args[-1] for i in plan.instructions if _gives_number(i)} | set(plan.inputs)
     roots: dict[int, int] = {}
-    filled = set(plan.inputs)
+    filled = {*plan.inputs, *kept}
 
     def rooted(indices: Iterable[int]) -> tuple[int, ...]:
         found = (each for index in indices for each in (index, roots.get(index, index)))

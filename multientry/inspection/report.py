@@ -14,6 +14,7 @@ from multientry.lowering.audit.foreign import state_of
 from multientry.lowering.audit.reader import Plan, Tensor, Value, read
 from multientry.lowering.audit.steps import steps_of
 from multientry.sessions.loading import check_container, read_manifest
+from multientry.sessions.notation import python_signature
 from multientry.state.errors import Error
 from multientry.state.manifest import CONVERTER, MANIFEST, Manifest
 from multientry.state.reports import Cost
@@ -71,7 +72,7 @@ def _own(manifest: Manifest, plans: tuple[Plan, ...]) -> dict[str, Any]:
         buffer.name: {"read_by": [], "written_by": []} for buffer in manifest.buffers
     }
     for method, entry in zip(manifest.methods, facts["methods"], strict=True):
-        entry["text"] = describe(method)
+        entry["text"] = f"{method.name}{python_signature(method.signature)}"
         entry["delegated_share"] = delegated_share(method.cost)
         if method.name in by_name:
             entry |= _calls(by_name[method.name])
@@ -81,10 +82,11 @@ def _own(manifest: Manifest, plans: tuple[Plan, ...]) -> dict[str, Any]:
     for buffer, entry in zip(manifest.buffers, facts["buffers"], strict=True):
         block = manifest.blocks[buffer.block]
         itemsize = dtype_named(block.dtype).itemsize
+        offset = block.offset + buffer.start * itemsize
         entry |= {
             "dtype": block.dtype,
             "nbytes": math.prod(buffer.shape) * itemsize,
-            "offset": block.offset + buffer.start * itemsize if manifest.state == "shared" else None,
+            "offset": offset if manifest.state == "shared" else None,
             **users[buffer.name],
         }
     return facts
@@ -98,11 +100,12 @@ def _foreign(plans: tuple[Plan, ...]) -> dict[str, Any]:
         outputs = ", ".join(_value_text(plan.values[index]) for index in plan.outputs)
         text = f"{plan.name}({inputs}) -> {outputs or None}"
         methods.append({"name": plan.name, "text": text, **_calls(plan)})
-        steps = steps_of(plan)
+        state = state_of(plan)
+        steps = steps_of(plan, state)
         reads = {index for step in steps for index in step.reads + step.unsure}
         writes = {index for step in steps for index in step.writes}
-        for index, tensor in state_of(plan, steps).items():
-            entry = {
+        for index, tensor in state.items():
+            entry: dict[str, Any] = {
                 "name": tensor.name,
                 "dtype": tensor.dtype,
                 "shape": tensor.shape,

@@ -60,7 +60,8 @@ def _headline(facts: Facts) -> str:
     if facts["exporter"] != "multientry":
         return f"{start}, from another exporter"
     weights = f", {facts['quantize']} weights" if facts["quantize"] else ""
-    return f"{start}, format {facts['version']}, {facts['backend']}{weights}, {facts['state']} state"
+    layout = f"{facts['state']} state"
+    return f"{start}, format {facts['version']}, {facts['backend']}{weights}, {layout}"
 
 
 def _show_state(console: Console, facts: Facts) -> None:

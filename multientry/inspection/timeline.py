@@ -34,7 +34,8 @@ def timeline(plan: Plan, manifest: Manifest | None) -> list[Span]:
 
     State that the caller owns is shown where shared state would lie.
     """
-    steps, tensors = steps_of(plan), plan.tensors()
+    state = set() if manifest else set(state_of(plan))
+    steps, tensors = steps_of(plan, state), plan.tensors()
     views = {step.view for step in steps}
     places = {
         index: (tensor.arena, tensor.offset, tensor.end)
@@ -44,7 +45,6 @@ def timeline(plan: Plan, manifest: Manifest | None) -> list[Span]:
     names = {index: tensor.name for index, tensor in tensors.items() if tensor.name}
     spans = []
     if manifest is None:
-        state = set(state_of(plan, steps))
         spans += [Span(*places[i], 0, len(steps) - 1, "state", names.get(i, "")) for i in state]
     else:
         for method in manifest.methods:

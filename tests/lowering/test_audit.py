@@ -307,7 +307,9 @@ def test_state_that_loading_a_method_would_overwrite_is_found():
 
 def test_a_write_to_a_constant_is_found():
     draft = Draft(good(), "scaled")
-    constant = next(i for i, v in enumerate(draft.plan.values) if getattr(v.val, "data_buffer_idx", 0))
+    constant = next(
+        i for i, v in enumerate(draft.plan.values) if getattr(v.val, "data_buffer_idx", 0)
+    )
     draft.calls("mul")[0].args[-2:] = [constant] * 2
     assert_found(draft, "read-only", "is a constant")
 
@@ -326,7 +328,9 @@ def test_an_argument_that_is_copied_into_state_is_found():
     assert_found(draft, "inputs", "the input for x is state")
 
 
-@pytest.mark.parametrize("state, method, name", [("shared", "change", "x"), ("caller", "tick", "total")])
+@pytest.mark.parametrize(
+    "state, method, name", [("shared", "change", "x"), ("caller", "tick", "total")]
+)
 def test_an_input_whose_changes_would_not_reach_the_caller_is_found(state, method, name):
     draft = Draft(good(state), method)
     share_memory(draft, draft.value(draft.plan.inputs[0]))

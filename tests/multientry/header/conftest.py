@@ -24,9 +24,9 @@ def files(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="session")
-def apps(files, tmp_path_factory):
-    """The folder in which the clients under apps/ are built, all at once."""
+@pytest.fixture(scope="module")
+def apps(request, files, tmp_path_factory):
+    """A folder with the clients under apps/ that the test module lists in CLIENTS, built."""
     folder = tmp_path_factory.mktemp("apps")
-    build(Path(__file__).parent / "apps", folder, GENERATED=files)
+    build(Path(__file__).parent / "apps", folder, request.module.CLIENTS, GENERATED=files)
     return folder

@@ -6,12 +6,13 @@ import random
 import pytest
 import torch
 from cpp_apps import assert_shown, run, shown, state_of
-from cpp_programs import CONSTANTS, Counter, Heavy, Notebook, ramp
+from cpp_programs import AWKWARD_METHODS, AWKWARD_TEXT, CONSTANTS, Counter, Heavy, Notebook, ramp
 from safetensors.torch import save_file
 
 import multientry
 from multientry.state.snapshot import Snapshot
 
+CLIENTS = ["app", "app_without_xnnpack"]
 OK, INVALID_ARGUMENT, NOT_FOUND, ACCESS_FAILED, INVALID_PROGRAM = 0, 0x12, 0x20, 0x22, 0x23
 INVALID_EXTERNAL_DATA = 0x24
 
@@ -57,6 +58,16 @@ def test_a_missing_or_cut_off_file_is_an_error(apps, files, tmp_path):
     assert shown(apps / "app", "count", tmp_path / "absent.pte") == {"load": [ACCESS_FAILED]}
     (tmp_path / "cut.pte").write_bytes((files / "counter.pte").read_bytes()[:500])
     assert shown(apps / "app", "count", tmp_path / "cut.pte")["load"] != [OK]
+
+
+def test_awkward_names_reach_their_own_methods(apps, files):
+    assert shown(apps / "app", "names", files / "awkward.pte") == {
+        "calls": list(range(len(AWKWARD_METHODS))),
+        "fields": [[4], [6], [7]],
+        "text": [AWKWARD_TEXT],
+        "buffers": [AWKWARD_TEXT],
+        "other file": [0x23],
+    }
 
 
 @pytest.mark.parametrize("seed", range(3))

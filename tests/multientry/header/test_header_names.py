@@ -7,8 +7,7 @@ import unicodedata
 
 import attrs
 import pytest
-from cpp_apps import EXECUTORCH, STRICT, run, shown
-from cpp_programs import AWKWARD_METHODS, AWKWARD_TEXT
+from cpp_apps import EXECUTORCH, STRICT, run
 
 from multientry import Error
 from multientry.header import write_header
@@ -23,16 +22,6 @@ COMPILER = [
     *["c++", "-std=gnu++20", *STRICT.split(), "-Wtrigraphs", "-DC10_USING_CUSTOM_GENERATED_MACROS"],
     *["-isystem", INCLUDE, "-isystem", INCLUDE / "executorch/runtime/core/portable_type/c10"],
 ]
-
-
-def test_awkward_names_reach_their_own_methods(apps, files):
-    assert shown(apps / "app", "names", files / "awkward.pte") == {
-        "calls": list(range(len(AWKWARD_METHODS))),
-        "fields": [[4], [6], [7]],
-        "text": [AWKWARD_TEXT],
-        "buffers": [AWKWARD_TEXT],
-        "other file": [0x23],
-    }
 
 
 def test_a_header_holds_no_character_that_hides_or_reorders_text(files):

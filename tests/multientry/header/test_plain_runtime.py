@@ -7,6 +7,7 @@ from cpp_programs import Counter, Notebook, ramp
 
 from multientry.sessions.loading import read_manifest
 
+CLIENTS = ["plain"]
 INVALID_ARGUMENT = 0x12
 
 
