@@ -84,3 +84,5 @@ def _check_format(metadata: dict[str, str], name: str) -> None:
             f"{name} has format version {version}, which is newer than the version "
             f"{FORMAT_VERSION} that this multientry reads. Upgrade multientry."
         )
+    if version < 1:
+        raise ValueError(f"there is no format version {version}")

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from multientry.sessions.notation import python_signature, size_text, spec_text, value_text
+from multientry.sessions.notation import size_text, spec_text, value_text
 from multientry.sessions.parameters import binder
 from multientry.sessions.tensors import CPU, Unfit, as_tensor, dense, is_writable, share_memory
 from multientry.state.errors import Error
@@ -36,7 +36,7 @@ def flattener(name: str, signature: Signature) -> Flatten:
     """A function from `args` and `kwargs` to the runtime's inputs, and what each came from."""
     parameters = signature.parameters
     checks = [_check(p.spec, f"Argument {p.name}", name) for p in parameters]
-    bind = binder(parameters, lambda: f"{name}{python_signature(signature)}")
+    bind = binder(name, signature)
     by_position = all(p.passing in ("positional", "either") for p in parameters)
     count = len(parameters) if by_position else -1
     inputs = signature.inputs()

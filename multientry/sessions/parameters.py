@@ -5,35 +5,38 @@ from typing import Any
 
 import torch
 
+from multientry.sessions.notation import python_signature
 from multientry.sessions.results import assembler
 from multientry.sessions.tensors import CPU
 from multientry.state.errors import Error
-from multientry.state.signature import Parameter, TensorSpec, dtype_named, leaves
+from multientry.state.signature import Parameter, Signature, TensorSpec, dtype_named, leaves
 
 _REQUIRED = object()
 
 
 def binder(
-    parameters: tuple[Parameter, ...], usage: Callable[[], str]
+    method: str, signature: Signature
 ) -> Callable[[Sequence[Any], dict[str, Any]], list[Any]]:
     """A function from `args` and `kwargs` to one value for each parameter.
 
     `inspect.Signature.bind` does the same, but takes as long as a whole small call.
     """
+    parameters = signature.parameters
     steps = [(p.name, p.passing, _default(p)) for p in parameters]
     positions = sum(p.passing in ("positional", "either") for p in parameters)
     takes_more = any(p.passing == "args" for p in parameters)
 
     def refusal(cause: str) -> Error:
-        return Error(f"{cause}. Call it as {usage()}.")
+        return Error(f"{cause}. Call it as {method}{python_signature(signature)}.")
 
     def bind(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
         if len(args) > positions and not takes_more:
-            raise refusal(f"The method takes {positions} arguments by position, not {len(args)}")
+            counted = "1 argument" if positions == 1 else f"{positions} arguments"
+            raise refusal(f"{method} takes {counted} by position, not {len(args)}")
         values, unused = list(args[:positions]), dict(kwargs)
         for name, passing, _ in steps[: len(values)] if unused else ():
             if passing == "either" and name in unused:
-                raise refusal(f"Argument {name} was passed twice")
+                raise refusal(f"Argument {name} of {method} was passed twice")
         missing = None
         for name, passing, default in steps[len(values) :]:
             if passing == "args":
@@ -46,9 +49,9 @@ def binder(
                 missing = missing or name
             values.append(value)
         if unused:
-            raise refusal(f"The method takes no keyword {next(iter(unused))!r}")
+            raise refusal(f"{method} takes no keyword {next(iter(unused))!r}")
         if missing:
-            raise refusal(f"Argument {missing} is missing")
+            raise refusal(f"Argument {missing} of {method} is missing")
         return values
 
     return bind

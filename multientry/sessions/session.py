@@ -61,9 +61,13 @@ class Session:
     ) -> None:
         """Replaces all the state with a snapshot, or with the one saved at a path."""
         source = "The snapshot"
-        if not isinstance(snapshot, Snapshot):
-            path, snapshot = snapshot, read_snapshot(snapshot)
-            source = os.fsdecode(path)
+        if isinstance(snapshot, str | os.PathLike):
+            source, snapshot = os.fsdecode(snapshot), read_snapshot(snapshot)
+        elif not isinstance(snapshot, Snapshot):
+            raise Error(
+                f"restore got a {type(snapshot).__name__}. Pass a snapshot or the path of one, "
+                "or assign single buffers to session.state."
+            )
         other_weights = snapshot.weights != self._runner.manifest.weights
         # Other buffers are the deeper difference, and no keyword mends them.
         same_buffers = not self._buffers._differences(snapshot.buffers)

@@ -77,7 +77,7 @@ class Replay:
         self._expect_none(self._state_differences())
 
     def step(self, call: Call, rejects_nan: bool = False) -> bool:
-        """Makes a call on both sides, or returns False and leaves them as is if eager rejects it."""
+        """Makes a call on both sides. If eager rejects it, returns False and changes neither."""
         before = self._eager.checkpoint()
         theirs = call.fresh_arguments()
         try:
@@ -150,8 +150,8 @@ class Replay:
     def _argument_differences(
         self, method: str, ours: _Arguments, theirs: _Arguments
     ) -> Iterator[Difference]:
-        parameters = self._signatures[method].parameters
-        bind = binder(parameters, lambda: method)
+        signature = self._signatures[method]
+        parameters, bind = signature.parameters, binder(method, signature)
         for parameter, actual, eager in zip(parameters, bind(*ours), bind(*theirs), strict=True):
             yield from differences(f"argument {parameter.name}", actual, eager, self._tolerance)
 

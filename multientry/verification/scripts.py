@@ -101,7 +101,7 @@ class Explorer:
                 self._call(name, "any")
 
     def _order(self, length: int, with_resets: bool) -> list[str]:
-        """Each method once, among calls that favour a few, so that state gets far from its start."""
+        """Each method once, among calls that favour a few, to take state far from its start."""
         random = self._sampler.random
         plain = [name for name, method in self._methods.items() if method.role == "method"]
         resets = [name for name, method in self._methods.items() if method.role == "reset"]

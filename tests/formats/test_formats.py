@@ -1,0 +1,44 @@
+from pathlib import Path
+
+import pytest
+import torch
+from formats.make import PROMPT, Tape
+from torch.testing import assert_close
+
+import multientry
+from multientry.state.manifest import FORMAT_VERSION
+
+
+@pytest.mark.parametrize("state", ["shared", "caller"])
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_files_of_every_format_version_give_eagers_numbers(version, state):
+    folder = Path(__file__).parent / f"version_{version}"
+    session, model = multientry.load(folder / f"{state}.pte"), Tape()
+    assert session.name() == "tape"
+    assert_close(dict(session.state), dict(model.named_buffers()))
+
+    session.restore(folder / "prompt.safetensors")
+    model.append(PROMPT)
+    x = torch.arange(9.0).view(3, 3)
+    assert_close(session.append(x, scale=-0.5), model.append(x, scale=-0.5))
+    assert_close(session.append(x[:1]), model.append(x[:1]))
+    with pytest.raises(multientry.Error, match="append refused the call"):
+        session.append(x[:1])
+    assert_close(dict(session.state), dict(model.named_buffers()))
+    into = torch.zeros(2)
+    session.read(into)
+    assert_close(into, model.rows[0])
+
+    session.reset()
+    assert_close(dict(session.state), dict(Tape().named_buffers()))
+
+
+def test_a_new_export_takes_an_old_snapshot_of_the_same_weights(tmp_path):
+    model = Tape()
+    builder = multientry.Builder(model)
+    builder.method(model.append, example=(PROMPT,))
+    builder.export().save(tmp_path / "new.pte")
+    session = multientry.load(tmp_path / "new.pte")
+    session.restore(Path(__file__).parent / "version_1" / "prompt.safetensors")
+    model.append(PROMPT)
+    assert_close(session.append(PROMPT), model.append(PROMPT))
