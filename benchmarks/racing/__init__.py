@@ -1,1 +1,1 @@
-"""The parts of `python -m benchmarks.race`."""
+"""The contestants in the race of language models, and the process that each runs in."""

@@ -11,11 +11,8 @@ class Course:
     """One language model and the conditions that it runs under."""
 
     model: str
-    max_length: int = 2048
-    chunk: int = 128
-    threads: int = 1
-    early: int = 32
-    late: int = 1000
+    max_length: int
+    chunk: int
 
     def pretrained(self) -> Any:
         """The model in float32."""

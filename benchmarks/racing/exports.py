@@ -1,30 +1,33 @@
-"""Exporting a contestant in a process of its own, and keeping the result."""
+"""Exporting a contestant, and keeping the result."""
 
 import json
-import os
 import shutil
 from pathlib import Path
 
+from benchmarks.machine import cpu_seconds
 from benchmarks.racing.contestants import Contestant
 from benchmarks.racing.course import Course
 
-RECORD = "export.json"
+_RECORD = "export.json"
 
 
-def export(contestant: Contestant, course: Course, folder: Path) -> None:
+def kept(contestant: Contestant, folder: Path) -> dict[str, float] | None:
+    """The record of a peer's earlier export. Ours is always made anew, since it is under test."""
+    if contestant.family == "ours" or not (folder / _RECORD).exists():
+        return None
+    return json.loads((folder / _RECORD).read_text())
+
+
+def export(contestant: Contestant, course: Course, folder: Path) -> dict[str, float]:
     """Fills the folder. The record is written last, so a folder that has one is complete."""
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
-    exporter = contestant.module("export")
-    start = _cpu_seconds()
-    exporter.export(course, folder, **contestant.export_options)
-    record = {
-        "export_seconds": _cpu_seconds() - start,
-        "file_bytes": sum(file.stat().st_size for file in folder.glob("model.*")),
-    }
-    (folder / RECORD).write_text(json.dumps(record))
-
-
-def _cpu_seconds() -> float:
-    times = os.times()
-    return times.user + times.system + times.children_user + times.children_system
+    record = {}
+    if contestant.family != "eager":
+        exporter = contestant.module("export")
+        start = cpu_seconds()
+        record = exporter.export(course, folder, **contestant.export_options) or {}
+        record["export_seconds"] = cpu_seconds() - start
+        record["file_bytes"] = sum(file.stat().st_size for file in folder.glob("model.*"))
+    (folder / _RECORD).write_text(json.dumps(record))
+    return record

@@ -4,12 +4,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
-from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig, to_edge_transform_and_lower
-from executorch.exir.passes import MemoryPlanningPass
 from torch import nn
 from transformers import AttentionInterface, StaticCache
 
+from benchmarks.programs import stock_lowered
 from benchmarks.racing.course import Course
 
 
@@ -58,7 +56,15 @@ class Wired(nn.Module):
 
 
 def _wired_attention(
-    layer: Any, query: Any, key: Any, value: Any, mask: Any, *, scaling: float, wiring: Any, **_: Any
+    layer: Any,
+    query: Any,
+    key: Any,
+    value: Any,
+    mask: Any,
+    *,
+    scaling: float,
+    wiring: Any,
+    **_: Any,
 ) -> tuple[torch.Tensor, None]:
     owner, start = wiring
     keys = getattr(owner, f"keys_{layer.layer_idx}")
@@ -102,15 +108,5 @@ def export(course: Course, folder: Path, *, wired: bool) -> None:
             ),
             "step": torch.export.export(module, (torch.zeros(1, 1, dtype=torch.long), start)),
         }
-    lowered = to_edge_transform_and_lower(
-        programs,
-        partitioner=[XnnpackPartitioner()],
-        compile_config=EdgeCompileConfig(_check_ir_validity=False),
-    )
-    config = ExecutorchBackendConfig(
-        memory_planning_pass=MemoryPlanningPass(share_mutable_buffers=True),
-        emit_mutable_buffer_names=True,
-        run_reinplace_pass=not wired,
-    )
     with (folder / "model.pte").open("wb") as file:
-        lowered.to_executorch(config).write_to_file(file)
+        stock_lowered(programs, xnnpack=True, reinplace=not wired).write_to_file(file)

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import torch
 from executorch.extension.llm.custom_ops import custom_ops  # noqa: F401
-from executorch.extension.pybindings.portable_lib import _unsafe_reset_threadpool
 from executorch.runtime import Runtime
 
 from benchmarks.racing.course import Course
@@ -13,10 +12,8 @@ from benchmarks.racing.course import Course
 
 class Runner:
     def __init__(self, course: Course, folder: Path) -> None:
-        _unsafe_reset_threadpool(course.threads)
-        runtime = Runtime.get()
-        runtime.backend_registry.set_option("XnnpackBackend", {"weight_cache_enabled": True})
-        self._program = runtime.load_program(folder / "model.pte")
+        options = {"XnnpackBackend": {"weight_cache_enabled": True}}
+        self._program = Runtime.get().load_program(folder / "model.pte", backend_options=options)
         self._prefill = self._program.load_method("prefill")
         self._step = self._program.load_method("step")
         self._chunk = course.chunk

@@ -1,0 +1,1 @@
+"""multientry beside eager PyTorch, stock ExecuTorch and other runtimes: `python -m benchmarks`."""

@@ -1,0 +1,4 @@
+from benchmarks.command import app
+
+if __name__ == "__main__":
+    app(prog_name="python -m benchmarks")

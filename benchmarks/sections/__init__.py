@@ -1,0 +1,1 @@
+"""One module a section. Each has `run(settings)`, which returns its figures."""
