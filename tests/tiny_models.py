@@ -1,5 +1,6 @@
 """Transformers models small enough to export in a test, with weights large enough to matter."""
 
+import tokenizers
 import torch
 import transformers
 
@@ -52,3 +53,21 @@ def tiny(kind, **changes):
 def token_ids(count, seed=0):
     generator = torch.Generator().manual_seed(seed)
     return torch.randint(3, VOCABULARY - 1, (1, count), generator=generator)
+
+
+def letter_tokenizer():
+    """One token a character, with the escape character among them."""
+    letters = ["<pad>", "<s>", "</s>", "\x1b", *map(chr, range(32, 28 + VOCABULARY))]
+    ids = {letter: number for number, letter in enumerate(letters)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(ids, []))
+    tokenizer.decoder = tokenizers.decoders.Fuse()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        pad_token="<pad>",
+        bos_token="<s>",
+        eos_token="</s>",
+        chat_template=(
+            "{% for turn in messages %}<s>{{ turn.role[0] }}:{{ turn.content }}</s>{% endfor %}"
+            "{% if add_generation_prompt %}<s>a:{% endif %}"
+        ),
+    )
