@@ -18,8 +18,11 @@ def prepare_process() -> None:
     import torch
     from executorch.extension.pybindings import _C
 
+    from multientry.sessions.binding import captured_log
+
     torch.set_num_threads(1)
-    _C._unsafe_reset_threadpool(1)
+    with captured_log():
+        _C._unsafe_reset_threadpool(1)
 
 
 def conditions() -> str:

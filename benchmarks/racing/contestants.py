@@ -3,7 +3,6 @@
 import importlib
 import importlib.util
 import re
-import shutil
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -15,7 +14,7 @@ from benchmarks.racing.course import Course
 
 @frozen(eq=False)
 class Contestant:
-    """`needs` names the modules and programs that it cannot race without."""
+    """`needs` names the modules that it cannot race without."""
 
     name: str
     family: str
@@ -24,7 +23,7 @@ class Contestant:
     needs: tuple[str, ...] = ()
 
     def missing(self) -> list[str]:
-        return [n for n in self.needs if not (shutil.which(n) or importlib.util.find_spec(n))]
+        return [name for name in self.needs if not importlib.util.find_spec(name)]
 
     def module(self, role: str) -> ModuleType:
         return importlib.import_module(f"benchmarks.racing.{self.family}_{role}")
@@ -35,7 +34,7 @@ class Contestant:
 
 
 _GENAI = ("onnxruntime_genai", "onnx_ir")
-_LLAMA = ("gguf", "llama-quantize", "llama-bench")
+_LLAMA = ("gguf", "llama_cpp")
 
 CONTESTANTS = (
     Contestant("eager", "eager"),

@@ -1,7 +1,9 @@
 """Exporting a contestant, and keeping the result."""
 
+import io
 import json
 import shutil
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 
 from benchmarks.machine import cpu_seconds
@@ -26,7 +28,8 @@ def export(contestant: Contestant, course: Course, folder: Path) -> dict[str, fl
     if contestant.family != "eager":
         exporter = contestant.module("export")
         start = cpu_seconds()
-        record = exporter.export(course, folder, **contestant.export_options) or {}
+        with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+            record = exporter.export(course, folder, **contestant.export_options) or {}
         record["export_seconds"] = cpu_seconds() - start
         record["file_bytes"] = sum(file.stat().st_size for file in folder.glob("model.*"))
     (folder / _RECORD).write_text(json.dumps(record))

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from transformers import AutoTokenizer
 
-from benchmarks.racing import exports, llama_bench
+from benchmarks.racing import exports
 from benchmarks.racing.contestants import CONTESTANTS, Contestant
 from benchmarks.racing.course import Course
 from benchmarks.racing.lanes import Lane, Racer, worker
@@ -32,18 +32,14 @@ def race(course: Course, settings: Settings) -> tuple[Results, list[str]]:
     with ExitStack() as stack:
         lanes = {}
         for c in entrants:
-            if c.family != "llama":
-                lanes[c.name] = Lane(c, course, c.folder(course, settings.cache), settings.isolated)
-                stack.callback(lanes[c.name].close)
+            lanes[c.name] = Lane(c, course, c.folder(course, settings.cache), settings.isolated)
+            stack.callback(lanes[c.name].close)
         text = _text(course, settings.late + settings.scored + _TURN)
         for lane in lanes.values():
             lane.loaded.result()
         _time(lanes, text, settings, results)
         _weigh(lanes, results)
         _score(lanes, text[: settings.scored + 1], results)
-    for c in entrants:
-        if c.family == "llama":
-            results[c.name] |= llama_bench.times(c.folder(course, settings.cache), settings)
     return results, notes
 
 

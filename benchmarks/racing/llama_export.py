@@ -1,11 +1,11 @@
 """Writing a Llama model as GGUF, and quantising it with llama.cpp."""
 
 import json
-import subprocess
 from pathlib import Path
 from typing import Any
 
 import gguf
+import llama_cpp
 from transformers import AutoTokenizer
 
 from benchmarks.racing.course import Course
@@ -29,8 +29,10 @@ def export(course: Course, folder: Path, *, kind: str) -> None:
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    command = ["llama-quantize", str(plain), str(folder / "model.gguf"), kind, "1"]
-    subprocess.run(command, check=True, capture_output=True)
+    options = llama_cpp.llama_model_quantize_default_params()
+    options.ftype, options.nthread = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}"), 1
+    if llama_cpp.llama_model_quantize(bytes(plain), bytes(folder / "model.gguf"), options):
+        raise RuntimeError(f"llama.cpp could not quantise {plain}.")
     plain.unlink()
 
 

@@ -44,7 +44,7 @@ def _sizes(course: Course) -> tuple[int, int]:
 
 def _same_tokens(figures: dict[str, Any], eager: dict[str, Any]) -> float:
     """How many greedy tokens come before the first that is not eager's."""
-    if not isinstance(figures["tokens"], list):
+    if "tokens" not in figures:
         return math.nan
     same = [ours == theirs for ours, theirs in zip(figures["tokens"], eager["tokens"], strict=True)]
     return [*same, False].index(False)
