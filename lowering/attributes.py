@@ -47,13 +47,13 @@ class Attributes:
     """The model's attributes at one moment, and the variables that its methods close over."""
 
     def __init__(self, model: nn.Module, functions: Iterable[Any] = ()) -> None:
-        self._roots = (model, tuple(functions))
+        self.model, self._functions = model, tuple(functions)
         self.tensors: dict[str, torch.Tensor] = {}
         self._places: dict[str, tuple[Any, Any]] = {}
         self._holders: list[_Holder] = []
         self._seen: set[int] = set()
         self._walk("", model)
-        for function in self._roots[1]:
+        for function in self._functions:
             self._walk_function(function)
 
     def matching(self, pattern: str) -> list[str]:
@@ -82,7 +82,7 @@ class Attributes:
         """The attributes after each of these tensors is replaced by a copy of its own."""
         for name in names:
             self.assign(name, self.tensors[name].detach().clone())
-        return Attributes(*self._roots)
+        return Attributes(self.model, self._functions)
 
     def changes(self) -> dict[str, Any]:
         """What each name that was assigned, added or deleted holds now."""

@@ -1,10 +1,12 @@
-"""Running a node in PyTorch."""
+"""Running nodes in PyTorch."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
+from attrs import frozen
 
-from multientry.lowering.graph import Node, Op
+from multientry.lowering.graph import Node, Op, Value, map_values, operands
 from multientry.lowering.kernels import is_custom
 
 aten = torch.ops.aten
@@ -36,3 +38,35 @@ def evaluate(node: Node, args: tuple[Any, ...]) -> list[torch.Tensor]:
         keywords["dtype"] = node.result.dtype
     results = op(*(arg for argument, arg in given if not argument.kwarg_only), **keywords)
     return [r.contiguous() for r in (results if isinstance(results, tuple | list) else [results])]
+
+
+@frozen(eq=False)
+class Cone:
+    """The nodes, in order, that compute `result` from the constants `leaves`."""
+
+    result: Value
+    nodes: list[Node]
+    leaves: set[Value]
+
+    def run(self) -> torch.Tensor:
+        data: dict[Value, Any] = {leaf: leaf.data for leaf in self.leaves}
+        for node in self.nodes:
+            results = evaluate(node, map_values(data.__getitem__, node.args))
+            data.update(zip(node.results, results, strict=True))
+        return data[self.result]  # type: ignore[no-any-return]
+
+
+def constant_cone(producers: Mapping[Any, Node], value: Value) -> Cone | None:
+    """How a value follows from constants alone, if it does."""
+    nodes, leaves, pending = set(), set(), [value]
+    while pending:
+        item = pending.pop()
+        node = producers.get(item)
+        if node is None and isinstance(item, Value) and item.data is not None:
+            leaves.add(item)
+        elif node is None or not can_evaluate(node):
+            return None
+        elif node not in nodes:
+            nodes.add(node)
+            pending.extend(operands(node.args))
+    return Cone(value, [node for node in producers.values() if node in nodes] if nodes else [], leaves)

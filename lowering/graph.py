@@ -35,6 +35,7 @@ class Op(enum.Enum):
     DELEGATE = "delegate, inputs"
     STORE = "state or argument, its final value"
     COPY = "tensor"
+    RESIZE = "shape: gives its result that shape, and leaves the bytes"
 
 
 @frozen(eq=False)
@@ -152,6 +153,15 @@ def walk(block: Block) -> Iterator[Node]:
         yield node
         for inner in node.blocks:
             yield from walk(inner)
+
+
+def view_roots(block: Block) -> Callable[[Any], Any]:
+    """A function from a view to the value that it shows, and from anything else to itself."""
+    roots: dict[Value, Value] = {}
+    for node in walk(block):
+        if node.op is Op.VIEW:
+            roots[node.result] = roots.get(node.args[0], node.args[0])
+    return lambda value: roots.get(value, value)
 
 
 def is_pointwise(node: Node) -> bool:

@@ -1,5 +1,6 @@
 """Arithmetic on sizes that may be known only at run time."""
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -89,7 +90,7 @@ class Ranges:
         self.known = {} if known is None else known
 
     def new_symbol(self, low: float, high: float) -> sympy.Symbol:
-        symbol = sympy.Dummy("size", integer=True, nonnegative=True)
+        symbol = sympy.Dummy("size", integer=True, nonnegative=low >= 0 or None)
         self.known[symbol] = interval(low, high)
         return symbol
 
@@ -98,8 +99,8 @@ class Ranges:
         number = plain(number)
         if not isinstance(number, sympy.Basic):
             return number, number
-        found = bound_sympy(number, {symbol: self.known[symbol] for symbol in number.free_symbols})
-        return plain(found.lower), plain(found.upper)
+        known = tuple((symbol, self.known[symbol]) for symbol in number.free_symbols)
+        return _bounds(number, known)
 
     def upper(self, number: Number) -> Any:
         return self.bounds(number)[1]
@@ -111,8 +112,18 @@ class Ranges:
             difference = sympy.expand(difference)
         return bool(self.bounds(difference)[0] >= 0)
 
+    def nbytes(self, tensor: Any) -> int:
+        """The most bytes that a tensor can take."""
+        return math.prod(self.largest(tensor.shape)) * tensor.dtype.itemsize  # type: ignore[no-any-return]
+
     def largest(self, shape: Shape) -> tuple[int, ...]:
         return tuple(max(self.upper(size), 0) for size in shape)
+
+
+@functools.lru_cache(maxsize=4096)
+def _bounds(number: sympy.Basic, known: tuple[Any, ...]) -> tuple[Any, Any]:
+    found = bound_sympy(number, dict(known))
+    return plain(found.lower), plain(found.upper)
 
 
 def interval(low: float, high: float) -> ValueRanges[Any]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from attrs import evolve
-from executorch.exir.tensor import scalar_type_map
+from executorch.exir.tensor import scalar_type_table
 
 from multientry.state import limits
 from multientry.state.errors import Error
@@ -65,7 +65,7 @@ def describe(
 
 
 def check_tensor(tensor: torch.Tensor, subject: str) -> None:
-    if tensor.dtype not in scalar_type_map or tensor.is_quantized:
+    if tensor.dtype not in scalar_type_table or tensor.is_quantized:
         raise Error(f"{subject} has dtype {tensor.dtype}, which ExecuTorch lacks. Use another.")
     if tensor.layout != torch.strided or tensor.device.type != "cpu":
         raise Error(f"{subject} is not a dense tensor on the CPU. Use .to_dense() or .cpu().")

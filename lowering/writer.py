@@ -48,7 +48,7 @@ class Writer:
 
     def once(self, key: tuple[Any, ...], make: Callable[[], Any]) -> Any:
         """What `make` gave for this key earlier in an open block, or gives now."""
-        key = _hashable(key)
+        key = hashable(key)
         if key not in self._memo:
             self._memo[key] = make()
         return self._memo[key]
@@ -161,6 +161,23 @@ class Writer:
         shape = (*batch, left.shape[-2], right.shape[-2 if transposed else -1])
         return self.call(Op.MATMUL, left, right, transposed, bias, dtype=left.dtype, shape=shape)
 
+    def item(self, value: Value, low: float, high: float) -> sympy.Symbol:
+        """The one element of an integer tensor, which is known to lie within these bounds."""
+
+        def define() -> sympy.Symbol:
+            return self.node(Op.ITEM, [value], [self.ranges.new_symbol(low, high)]).result
+
+        return self.once((Op.ITEM, value, low, high), define)
+
+    def choose(self, condition: Any, *makers: Callable[[], Value]) -> Value:
+        """What the first of two functions writes if the condition holds, else the second."""
+        branches = []
+        for make in makers:
+            with self.block() as nodes:
+                result = make()
+            branches.append(Block(tuple(nodes), (result,)))
+        return self.cond(condition, branches, self.ranges.new_symbol)[0]
+
     def cond(
         self, condition: Any, branches: Sequence[Block], new_size: Callable[..., sympy.Symbol]
     ) -> list[Value]:
@@ -218,8 +235,8 @@ def _tensor(number: Any, exact: torch.dtype | None, dtype: torch.dtype) -> torch
         return torch.tensor(number, dtype=exact).to(dtype)
 
 
-def _hashable(key: Any) -> Any:
+def hashable(key: Any) -> Any:
     if isinstance(key, tuple):
-        return tuple(map(_hashable, key))
+        return tuple(map(hashable, key))
     # As keys, 1, 1.0 and True would be one, and so would 0.0 and -0.0.
     return repr(key) if isinstance(key, float | bool | complex) else key

@@ -17,7 +17,8 @@ from multientry.lowering.declarations import (
     MethodDeclaration,
     ResetDeclaration,
 )
-from multientry.lowering.pipeline import Options, lower
+from multientry.lowering.options import Options
+from multientry.lowering.pipeline import lower
 from multientry.lowering.trees import map_leaves
 from multientry.program import Program
 from multientry.progress import progress

@@ -29,6 +29,7 @@ from multientry.state.signature import (
     leaves,
 )
 
+_DTYPES = NUMBER_DTYPES | {"bool": torch.bool}
 _PASSING: dict[Any, Any] = dict(
     zip(inspect._ParameterKind, ("positional", "either", "args", "keyword", "kwargs"), strict=True)
 )
@@ -154,7 +155,7 @@ def _choose(writer: Writer, captured: Captured, sizes: Any, piece: Any, index: i
             outcome = run()
             # A branch hands on tensors alone.
             passed = [
-                writer.full((), x, NUMBER_DTYPES[kind.type]) if isinstance(kind, NumberSpec) else x
+                writer.full((), x, _DTYPES[kind.type]) if isinstance(kind, NumberSpec) else x
                 for x, kind in zip(outcome, kinds + [None] * len(outcome), strict=False)
             ]
         blocks.append(Block(tuple(nodes), tuple(x for x in passed if isinstance(x, Value))))

@@ -14,8 +14,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 from multientry.lowering.capture.regions import Selection, scatter
 from multientry.lowering.capture.sources import Sources
 from multientry.lowering.capture.symbols import Symbols
-from multientry.lowering.evaluate import can_evaluate, evaluate
-from multientry.lowering.graph import Op, Value, map_values, operands
+from multientry.lowering.evaluate import constant_cone
+from multientry.lowering.graph import Op, Value
 from multientry.lowering.sizes import Number, dense_strides, equal, magnitude, plain, shape_of
 from multientry.lowering.sizes import stride_of as plain_stride
 from multientry.lowering.strides import Axis, is_contiguous
@@ -212,26 +212,12 @@ class Recorder:
 
     def known(self, value: Value) -> torch.Tensor | None:
         """The data of a value that follows from constants alone."""
-        cone, leaves, pending = {}, set(), [value]
-        while pending:
-            item = pending.pop()
-            node = self.writer.producers.get(item)
-            if node is None and isinstance(item, Value) and item.data is not None:
-                if item in self.memories and self.may_be_state(item):
-                    return None
-                leaves.add(item)
-            elif node is None or not can_evaluate(node):
-                return None
-            elif node not in cone:
-                cone[node] = None
-                pending.extend(operands(node.args))
-        self.assumed_constant |= leaves
-        data = {leaf: leaf.data for leaf in leaves}
+        cone = constant_cone(self.writer.producers, value)
+        if cone is None or any(x in self.memories and self.may_be_state(x) for x in cone.leaves):
+            return None
+        self.assumed_constant |= cone.leaves
         with untraced():
-            for node in filter(cone.__contains__, self.writer.producers.values()):
-                results = evaluate(node, map_values(data.__getitem__, node.args))
-                data.update(zip(node.results, results, strict=True))
-        return data[value]
+            return cone.run()
 
 
 @contextmanager

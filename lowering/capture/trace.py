@@ -21,7 +21,7 @@ from multientry.lowering.graph import Node, Value
 from multientry.lowering.sizes import Ranges, plain, shape_of
 from multientry.lowering.trees import describe, flatten, map_leaves
 from multientry.state.errors import Error
-from multientry.state.signature import Spec
+from multientry.state.signature import NUMBER_DTYPES, Spec
 
 # The least and the greatest value of each dimension.
 Box = Mapping[Dimension, tuple[int, Any]]
@@ -83,8 +83,9 @@ def trace(subject: Subject, box: Box, fixed: Mapping[int, Any], first_symbol: in
             inputs[position] = Value(leaf.dtype, shape_of(shape))
             leaf = recorder.tensor(inputs[position])
         elif isinstance(leaf, int | float):
-            inputs[position] = Value(torch.tensor(leaf, dtype=type(leaf)).dtype, ())  # type: ignore[arg-type]
-            number = recorder.item(inputs[position])
+            kind = "bool" if isinstance(leaf, bool) else "int" if isinstance(leaf, int) else "float"
+            value = inputs[position] = Value(NUMBER_DTYPES[kind], ())
+            number = recorder.item(symbols.writer.cast(value, torch.bool) if kind == "bool" else value)
             leaf = fixed.get(position, number)
             if position in fixed:
                 message = f"an argument is not {leaf!r}, the value that it was fixed at"

@@ -1,0 +1,1 @@
+"""Writing placed and planned methods as the bytes of a `.pte` file."""

@@ -1,0 +1,50 @@
+"""The file around the methods."""
+
+from executorch.exir import schema
+from executorch.exir._serialize._flatbuffer_program import _program_to_flatbuffer
+from executorch.exir._serialize._program import _ExtendedHeader, _insert_flatbuffer_header
+from executorch.exir.version import EXECUTORCH_SCHEMA_VERSION
+
+from multientry.lowering.emit.code import Code
+from multientry.lowering.emit.segments import Packed
+from multientry.lowering.emit.tensors import failed_check
+from multientry.lowering.layout import aligned
+from multientry.state.layout import ALIGNMENT
+from multientry.state.manifest import FAILED_CHECK, INTERFACE, MANIFEST, Manifest
+
+_SEGMENTS_START_AT = 128
+
+
+def assemble(
+    methods: list[schema.ExecutionPlan], manifest: Manifest, packed: Packed
+) -> tuple[bytes, ...]:
+    """The file in parts. The first holds all but the segments.
+
+    ExecuTorch's own serialiser would store a weight twice if a kernel and a delegate both read it.
+    """
+    about = [
+        _returning(MANIFEST, schema.String(manifest.to_json()), []),
+        _returning(INTERFACE, schema.String(manifest.interface()), []),
+        _returning(FAILED_CHECK, failed_check(), [ALIGNMENT]),
+    ]
+    program = schema.Program(
+        version=EXECUTORCH_SCHEMA_VERSION,
+        execution_plan=[*methods, *about],
+        constant_buffer=[],
+        backend_delegate_data=[],
+        segments=packed.segments,
+        constant_segment=schema.SubsegmentOffsets(0, packed.constant_offsets),
+        named_data=packed.named,
+    )
+    flatbuffer = _program_to_flatbuffer(program)
+    header_size = aligned(_ExtendedHeader.EXPECTED_LENGTH, flatbuffer.max_alignment)
+    size = header_size + len(flatbuffer.data)
+    start = aligned(size, _SEGMENTS_START_AT)
+    header = _ExtendedHeader(size, start, sum(map(len, packed.parts))).to_bytes()
+    head = _insert_flatbuffer_header(flatbuffer.data, "ET..", header.ljust(header_size, b"\0"))
+    return (head.ljust(start, b"\0"), *packed.parts)
+
+
+def _returning(name: str, value: object, arenas: list[int]) -> schema.ExecutionPlan:
+    code = Code()
+    return code.finish(name, [], [code.add(value)], arenas, [])

@@ -1,0 +1,175 @@
+"""One placed method as ExecuTorch instructions."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import sympy
+import torch
+from executorch.exir import schema
+from executorch.exir.tensor import scalar_type_enum
+
+from multientry.lowering.emit.code import Code
+from multientry.lowering.emit.expressions import Expressions
+from multientry.lowering.emit.segments import Segments
+from multientry.lowering.emit.tensors import Tensors, failed_check
+from multientry.lowering.graph import Block, Delegate, Node, Op, Value, walk
+from multientry.lowering.kernels import by_name, out_variant
+from multientry.lowering.plan import Plan
+from multientry.lowering.writes.placement import Placed
+from multientry.state import layout
+from multientry.state.errors import Error, explain
+from multientry.state.manifest import Check
+
+aten = torch.ops.aten
+_KERNELS = {
+    Op.TAKE: aten.as_strided_copy.default,
+    Op.COPY: aten.alias_copy.default,
+    Op.RESIZE: aten.empty.memory_format,
+}
+
+
+def emit_method(
+    placed: Placed,
+    plan: Plan,
+    blocks: Mapping[Value, layout.Block],
+    state_bytes: int,
+    segments: Segments,
+) -> tuple[schema.ExecutionPlan, tuple[Check, ...]]:
+    """`blocks` are those that the method touches. Those that the caller lends follow its inputs."""
+    emitter = _Emitter(placed, plan, blocks, segments)
+    inputs = [*placed.body.parameters, *(block for block in blocks if block in placed.lent)]
+    indices = [emitter.tensors.index(tensor) for tensor in (*inputs, *blocks)][: len(inputs)]
+    if any(node.check for node in walk(placed.body)):
+        emitter.mark(0)
+    for node in placed.body.nodes:
+        emitter.node(node)
+    outputs = [emitter.operand(result) for result in placed.body.results]
+    # A loader takes no memory for an arena of no bytes, and then fails on the next.
+    arenas = [max(plan.nbytes, layout.ALIGNMENT), *([state_bytes] if state_bytes else [])]
+    code = emitter.code.finish(placed.name, indices, outputs, arenas, emitter.delegates)
+    return code, tuple(emitter.checks)
+
+
+class _Emitter:
+    def __init__(
+        self, placed: Placed, plan: Plan, blocks: Mapping[Value, layout.Block], segments: Segments
+    ) -> None:
+        self.name, self.segments, self.code = placed.name, segments, Code()
+        self.tensors = Tensors(self.code, placed, plan, blocks, segments)
+        self.numbers = Expressions(self.code)
+        self.delegates: list[schema.BackendDelegate] = []
+        self.checks: dict[Check, int] = {}
+
+    def node(self, node: Node) -> None:
+        try:
+            self._node(node)
+        except Error as error:
+            cause, _, remedy = str(error).partition("\n")
+            if not cause.startswith("It "):
+                raise
+            raise explain(f"{self.name} {cause[3:]}", node.line, remedy) from None
+
+    def operand(self, arg: Any) -> int:
+        if isinstance(arg, Value):
+            return self.tensors.index(arg)
+        if isinstance(arg, str):
+            return self.code.literal(schema.String(arg))
+        return self.code.literal(schema.Null()) if arg is None else self.numbers.index(arg)
+
+    def mark(self, number: int) -> None:
+        marker = self.code.literal(failed_check())
+        self.code.call("aten::full.out", self._ints(()), self.operand(number), marker, marker)
+
+    def _node(self, node: Node) -> None:
+        code, numbers, op = self.code, self.numbers, node.op
+        if op is Op.VIEW:
+            base, view = self.operand(node.args[0]), self.operand(node.result)
+            code.call("executorch_prim::et_view.default", base, self._ints(node.args[1]), view)
+        elif op in (Op.SIZE, Op.ITEM):
+            name = "aten::sym_size.int" if op is Op.SIZE else "aten::_local_scalar_dense"
+            code.call(name, *map(self.operand, node.args), numbers.define(node.result))
+        elif op is Op.LET:
+            numbers.define(node.result, self.operand(node.args[0]))
+        elif op is Op.ASSERT:
+            code.branch(self.operand(node.args[0]), lambda: None, lambda: self._fail(node))
+        elif op is Op.COND:
+            first, second = node.blocks
+            flag = self.operand(node.args[0])
+            code.branch(flag, lambda: self._block(first), lambda: self._block(second))
+        elif op is Op.LOOP:
+            with code.loop(self.operand(node.args[0])):
+                self._block(node.blocks[0])
+        elif op is Op.DELEGATE:
+            self._delegate(node.args[0], [*node.args[1], *node.results])
+        elif node.check is not None:
+            self.mark(self._number(node))
+            self._kernel(op, node.args, node.results, node.overwrites)
+            self.mark(0)
+        elif op is aten.full.default and repr(node.args[1]) in ("0", "0.0", "False", "0j"):
+            # This kernel takes every dtype, and is a memset.
+            self._kernel(aten.zeros.default, node.args[:1], node.results, ())
+        else:
+            self._kernel(_KERNELS.get(op, op), node.args, node.results, node.overwrites)
+
+    def _block(self, block: Block) -> None:
+        with self.numbers.block():
+            for node in block.nodes:
+                self.node(node)
+
+    def _number(self, node: Node) -> int:
+        assert node.check is not None
+        return self.checks.setdefault(node.check, len(self.checks) + 1)
+
+    def _fail(self, node: Node) -> None:
+        """ExecuTorch has no assert, so this asks for a size that a fixed tensor cannot take."""
+        self.mark(self._number(node))
+        marker = self.code.literal(failed_check())
+        self.code.call("aten::empty.out", self._ints((0,)), self.operand(None), marker, marker)
+
+    def _delegate(self, delegate: Delegate, tensors: list[Value]) -> None:
+        for key, weight in delegate.weights.items():
+            self.segments.weight(key, weight, self.name, delegate.backend)
+        segment = self.segments.blob(delegate.blob)
+        blob = schema.BackendDelegateDataReference(schema.DataLocation.SEGMENT, segment)
+        self.delegates.append(schema.BackendDelegate(delegate.backend, blob, list(delegate.options)))
+        args = list(map(self.operand, tensors))
+        self.code.instruct(schema.DelegateCall(len(self.delegates) - 1, args))
+
+    def _kernel(
+        self, op: Any, args: tuple[Any, ...], results: tuple[Value, ...], overwrites: tuple[int, ...]
+    ) -> None:
+        """A kernel takes its arguments, then the tensors for its results, then its return value."""
+        variant = op if op is aten.index_put_.default else out_variant(op) or op
+        given = by_name(op, args)
+        made = list(map(self.operand, results[len(overwrites) :] or results))
+        outs = [argument for argument in variant._schema.arguments if argument.is_out]
+        returned = made[0] if len(made) == 1 else self.code.add(schema.TensorList(made))
+        indices = [self._argument(a, given.get(a.name)) for a in variant._schema.arguments if not a.is_out]
+        if outs and isinstance(outs[0].type, torch.ListType):
+            made = [self.code.add(schema.TensorList(made))]
+        self.code.call(variant.name(), *indices, *(made if outs else ()), returned)
+
+    def _argument(self, argument: torch.Argument, arg: Any) -> int:
+        kind = str(argument.type).removeprefix("Optional[")
+        if isinstance(arg, torch.dtype):
+            return self.operand(int(scalar_type_enum(arg)))
+        if arg is None or isinstance(arg, torch.memory_format | torch.layout | torch.device):
+            return self.operand(None)
+        if not kind.startswith("List["):
+            if kind.startswith("float") and isinstance(arg, sympy.Basic):
+                return self.numbers.apply("sym_float", self.operand(arg))
+            return self.operand(float(arg) if kind.startswith("float") else arg)
+        items = list(arg) if isinstance(arg, tuple | list) else [arg] * (argument.N or 1)
+        if kind.startswith("List[Optional"):
+            found = [-1 if item is None else self.operand(item) for item in items]
+            return self.code.add(schema.OptionalTensorList(found))
+        if kind.startswith("List[Tensor"):
+            return self.code.add(schema.TensorList(list(map(self.operand, items))))
+        if kind.startswith("List[float"):
+            return self.code.literal(schema.DoubleList(list(map(float, items))))
+        if kind.startswith("List[bool"):
+            return self.code.literal(schema.BoolList(items))
+        return self._ints(items)
+
+    def _ints(self, items: Any) -> int:
+        return self.code.literal(schema.IntList(list(map(self.operand, items))))

@@ -1,0 +1,122 @@
+"""XNNPACK's nodes that have weights. Only a constant is ever packed as one, never state."""
+
+import functools
+from typing import Any
+
+import torch
+from executorch.backends.xnnpack.serialization import xnnpack_graph_schema as xnn
+
+from multientry.lowering.constants import digest
+from multientry.lowering.graph import Node, Value
+from multientry.lowering.kernels import by_name
+from multientry.lowering.partition.subgraph import NO_VALUE, Subgraph, need, with_channels_last
+from multientry.lowering.quantize import GROUP_SIZE
+from multientry.lowering.sizes import Shape
+from multientry.lowering.writer import constant
+
+aten = torch.ops.aten
+_TRANSPOSED = 1
+# A sum stores a weight for each term, and adds them up one after another.
+_LONGEST_SUM = 8192
+
+
+def matmul(graph: Subgraph, node: Node) -> None:
+    left, right, transposed, bias = node.args
+    shape = node.result.shape
+    need(graph.ranges.at_most(1, left.shape[-1]) and graph.ranges.at_most(1, right.numel))
+    packed = None
+    if right.data is not None and len(right.shape) == 2:
+        packed = bias if bias is not None and bias.data is not None else None
+        weight = graph.weight(right, right.shape, "linear", transposed)
+        number = _linear(graph, graph.read(left), weight, packed, shape, 0 if transposed else _TRANSPOSED)
+    else:
+        batched = _with_rank(shape, 3)
+        first, second = (graph.reshape(graph.read(x), _with_rank(x.shape, len(batched))) for x in (left, right))
+        flags = _TRANSPOSED if transposed else 0
+        number = graph.add(xnn.XNNBatchMatrixMultiply, batched, None, flags, input1_id=first, input2_id=second)
+        number = graph.reshape(number, shape)
+    if bias is not packed:
+        number = graph.add(xnn.XNNAdd, shape, input1_id=number, input2_id=graph.read(bias))
+    graph.plain[node.result] = number
+
+
+def quantized_linear(graph: Subgraph, node: Node) -> None:
+    x, stored, scales, bias, bits = node.args
+    number, types = graph.read(x), xnn.XNNDatatype
+    where = {"scale_buffer_idx": graph.data(scales, "scales"), "num_scales": scales.numel}
+    if bits == 8:
+        datatype, quantization = types.xnn_datatype_qcint8, xnn.PerChannelQuant([], 0, **where)
+    else:
+        datatype = types.xnn_datatype_qbint4
+        quantization = xnn.PerChannelGroupQuant([], 0, GROUP_SIZE, **where)
+        rounded = graph.tensor(x.shape, types.xnn_datatype_qdint8, xnn.PerTokenDynamicQuant(1))
+        number = graph.add(xnn.XNNConvert, x.shape, rounded, input_id=number)
+    shape = (stored.shape[0], x.shape[-1])
+    weight = graph.weight(stored, shape, bits, digest(scales), datatype=datatype, quantization=quantization)
+    graph.plain[node.result] = _linear(graph, number, weight, bias, node.result.shape)
+
+
+def last_dimension_sum(graph: Subgraph, node: Node) -> None:
+    """A sum or a mean as a linear layer, since the delegate offers no reduction."""
+    x, dims, *_ = by_name(node.op, node.args).values()
+    need(len(x.shape) > 1 and dims is not None and tuple(dims) in ((-1,), (len(x.shape) - 1,)))
+    count = x.shape[-1]
+    need(isinstance(count, int) and 0 < count <= _LONGEST_SUM)
+    row = _uniform_row(count, 1 / count if node.op is aten.mean.dim else 1.0)
+    weight = graph.weight(row, row.shape, "linear", True)
+    number = _linear(graph, graph.read(x), weight, None, (*x.shape[:-1], 1))
+    graph.plain[node.result] = graph.reshape(number, node.result.shape)
+
+
+def convolution(graph: Subgraph, node: Node) -> None:
+    x, weight, bias, stride, padding, dilation, transposed, extra, groups = node.args
+    rank = len(x.shape)
+    need(rank in (3, 4) and weight.data is not None and (bias is None or bias.data is not None))
+    need(graph.ranges.at_most(1, x.numel) and not (transposed and any(extra)))
+    stride, dilation, kernel = ((1, *option)[-2:] for option in (stride, dilation, weight.shape[2:]))
+    top, left = (0, *padding)[-2:]
+    inputs, outputs = x.shape[1] // groups, node.result.shape[1] // groups
+    shape = (groups * outputs, *kernel, inputs)
+    use = ("convolution", groups, transposed, stride, dilation, padding)
+    graph.channels_last[node.result] = graph.add(
+        xnn.XNNConvTranspose2d if transposed else xnn.XNNConv2d,
+        with_channels_last(node.result.shape),
+        **{"padding_top": top, "padding_bottom": top, "padding_left": left, "padding_right": left},
+        **_pair("kernel", kernel) | _pair("subsampling", stride) | _pair("dilation", dilation),
+        **_pair("adjustment", (0, 0)),
+        group_input_channels=inputs,
+        group_output_channels=outputs,
+        groups=groups,
+        input1_id=graph.read_channels_last(x, rank),
+        filter_id=graph.weight(_filter(weight, groups, transposed), shape, *use),
+        bias_id=_bias(graph, bias),
+    )
+
+
+def _linear(graph: Subgraph, x: int, weight: int, bias: Value | None, shape: Shape, flags: int = 0) -> int:
+    fields = {"input1_id": x, "filter_id": weight, "bias_id": _bias(graph, bias)}
+    return graph.add(xnn.XNNFullyConnected, shape, None, flags, **fields)
+
+
+def _bias(graph: Subgraph, bias: Value | None) -> int:
+    return NO_VALUE if bias is None else graph.weight(bias, bias.shape, "bias")
+
+
+def _filter(weight: Value, groups: int, transposed: bool) -> Value:
+    """A convolution's weights with the input channels last."""
+    assert weight.data is not None
+    data = weight.data.unflatten(0, (groups, -1))
+    return constant(data.movedim(1 if transposed else 2, -1).contiguous(), weight.names)
+
+
+@functools.lru_cache(maxsize=16)
+def _uniform_row(count: int, number: float) -> Value:
+    return constant(torch.full((1, count), number, dtype=torch.float32))
+
+
+def _pair(name: str, sizes: Any) -> dict[str, int]:
+    return {f"{name}_height": sizes[0], f"{name}_width": sizes[1]}
+
+
+def _with_rank(shape: Shape, rank: int) -> Shape:
+    return (1,) * (rank - len(shape)) + shape

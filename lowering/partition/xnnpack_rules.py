@@ -1,0 +1,165 @@
+"""Each operator that XNNPACK runs, as its nodes. A rule raises `Unsupported` for other cases."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from executorch.backends.xnnpack.serialization import xnnpack_graph_schema as xnn
+
+from multientry.lowering.graph import Node, Op, values
+from multientry.lowering.kernels import by_name
+from multientry.lowering.partition import xnnpack_layers as layers
+from multientry.lowering.partition.subgraph import NO_VALUE, Subgraph, need, with_channels_last
+from multientry.lowering.sizes import magnitude, quotient
+from multientry.lowering.strides import split_offset
+
+aten = torch.ops.aten
+_UNARY = {
+    aten.abs.default: xnn.XNNAbs,
+    aten.ceil.default: xnn.XNNCeiling,
+    aten.exp.default: xnn.XNNExp,
+    aten.floor.default: xnn.XNNFloor,
+    aten.gelu.default: xnn.XNNGelu,
+    aten.log.default: xnn.XNNLog,
+    aten.neg.default: xnn.XNNNegate,
+    aten.rsqrt.default: xnn.XNNReciprocalSquareRoot,
+    aten.sigmoid.default: xnn.XNNSigmoid,
+    aten.sqrt.default: xnn.XNNSquareRoot,
+    aten.tanh.default: xnn.XNNTanh,
+}
+_BINARY = {
+    aten.add.Tensor: xnn.XNNAdd,
+    aten.div.Tensor: xnn.XNNDiv,
+    aten.mul.Tensor: xnn.XNNMultiply,
+    aten.sub.Tensor: xnn.XNNSubtract,
+}
+CLAMPS = (aten.relu.default, aten.clamp.default, aten.hardtanh.default)
+_TAKES_A_CLAMP = (*_BINARY.values(), xnn.XNNFullyConnected, xnn.XNNConv2d, xnn.XNNConvTranspose2d)
+_CONCATENATIONS = (xnn.XNNConcatenate2, xnn.XNNConcatenate3, xnn.XNNConcatenate4, xnn.XNNConcatenate5)
+
+
+def write(graph: Subgraph, node: Node) -> None:
+    need(node.op in _RULES and node.result.dtype == torch.float32 and node.result.shape)
+    _RULES[node.op](graph, node)
+    held = graph.channels_last if node.result in graph.channels_last else graph.plain
+    graph.made_for.setdefault(held[node.result], node.result)
+
+
+def _elementwise(graph: Subgraph, node: Node, make: Callable[..., int]) -> None:
+    """Stays with channels last if an operand is held that way alone."""
+    operands, shape = values(node.args), node.result.shape
+    held = [x for x in operands if x in graph.channels_last and x not in graph.plain]
+    if any(len(x.shape) == len(shape) for x in held) and all(x in held or x.is_static for x in operands):
+        numbers = [graph.read_channels_last(x, len(shape)) for x in operands]
+        graph.channels_last[node.result] = make(with_channels_last(shape), *numbers)
+    else:
+        graph.plain[node.result] = make(shape, *map(graph.read, operands))
+
+
+def _unary(graph: Subgraph, node: Node) -> None:
+    need(node.args[1:] in ((), ("none",)))
+    _elementwise(graph, node, lambda shape, x: graph.add(_UNARY[node.op], shape, input_id=x))
+
+
+def _leaky_relu(graph: Subgraph, node: Node) -> None:
+    slope = by_name(node.op, node.args)["negative_slope"]
+    need(isinstance(slope, int | float) and math.isfinite(slope))
+    fields = {"negative_slope": float(slope)}
+    _elementwise(graph, node, lambda shape, x: graph.add(xnn.XNNLeakyReLU, shape, input_id=x, **fields))
+
+
+def _binary(graph: Subgraph, node: Node) -> None:
+    need(len(values(node.args)) == 2 and node.args[2:] in ((), (1,)))
+    kind = _BINARY[node.op]
+    _elementwise(graph, node, lambda shape, x, y: graph.add(kind, shape, input1_id=x, input2_id=y))
+
+
+def _clamp(graph: Subgraph, node: Node) -> None:
+    x, *given = by_name(node.op, node.args).values()
+    low, high = given or (0, None)
+    low, high = -math.inf if low is None else low, math.inf if high is None else high
+    need(isinstance(low, int | float) and isinstance(high, int | float) and low < high)
+    limits = xnn.OutputMinMax(*(x if math.isfinite(x) else f"{x:+}" for x in map(float, (low, high))))
+
+    def make(shape: Any, number: int) -> int:
+        maker = graph.makers.get(number)
+        is_open = maker and isinstance(maker.xnode_union, _TAKES_A_CLAMP) and not maker.output_min_max
+        if not (is_open and x in graph.read_once and graph.made_for.get(number) is x):
+            number = graph.add(xnn.XNNClamp, shape, input_id=number)
+        graph.makers[number].output_min_max = limits
+        return number
+
+    _elementwise(graph, node, make)
+
+
+def _softmax(graph: Subgraph, node: Node) -> None:
+    x, dim, _ = node.args
+    need(dim in (-1, len(x.shape) - 1) and graph.ranges.at_most(1, x.shape[-1]))
+    graph.plain[node.result] = graph.add(xnn.XNNSoftmax, x.shape, input_id=graph.read(x))
+
+
+def _view(graph: Subgraph, node: Node) -> None:
+    graph.plain[node.result] = graph.reshape(graph.read(node.args[0]), node.result.shape)
+
+
+def _take(graph: Subgraph, node: Node) -> None:
+    """A strided copy as a reshape, a slice and a transpose."""
+    x, sizes, strides, offset = node.args
+    need(0 not in strides)
+    order = sorted(range(len(sizes)), key=lambda axis: -magnitude(strides[axis]))
+    steps, kept = [strides[axis] for axis in order], [sizes[axis] for axis in order]
+    if steps[-1] != 1:
+        steps, kept = [*steps, 1], [*kept, 1]
+    whole = tuple(map(quotient, [x.numel, *steps], steps))
+    starts = split_offset(offset, steps)
+    need(None not in whole and starts is not None)
+    number = graph.reshape(graph.read(x), whole)
+    cuts = list(zip(starts or (), kept, whole, strict=True))
+    if any(size != full or start for start, size, full in cuts):
+        for start, size, full in cuts:
+            is_fixed = isinstance(size, int) and isinstance(full, int) and start + size <= full
+            need(is_fixed or (size == full and start == 0))
+        # A size of 0 keeps the whole of a dimension.
+        lengths = [size if isinstance(size, int) else 0 for size in kept]
+        fields = {"num_dims": len(kept), "offsets": starts, "sizes": lengths}
+        number = graph.add(xnn.XNNStaticSlice, tuple(kept), input_id=number, **fields)
+    back = [*map(order.index, range(len(sizes))), *range(len(sizes), len(kept))]
+    graph.plain[node.result] = graph.reshape(graph.transpose(number, back), node.result.shape)
+
+
+def _cat(graph: Subgraph, node: Node) -> None:
+    parts, dim = node.args
+    need(len(parts) <= 5 and all(graph.ranges.at_most(1, part.shape[dim]) for part in parts))
+    numbers = [*map(graph.read, parts), *[NO_VALUE] * 3]
+    fields = {f"input{place}_id": number for place, number in enumerate(numbers[:5], 1)}
+    kind = _CONCATENATIONS[len(parts) - 2]
+    graph.plain[node.result] = graph.add(kind, node.result.shape, axis=dim, **fields)
+
+
+def _pad(graph: Subgraph, node: Node) -> None:
+    x, pads, fill = by_name(node.op, node.args).values()
+    need(all(isinstance(pad, int) and pad >= 0 for pad in pads) and fill == 0)
+    need(graph.ranges.at_most(1, x.numel))
+    pads = [*pads, *[0] * (2 * len(x.shape) - len(pads))]
+    fields = {"pre_paddings": pads[-2::-2], "post_paddings": pads[::-2], "padding_value": 0.0}
+    number = graph.add(xnn.XNNStaticConstantPad, node.result.shape, input_id=graph.read(x), **fields)
+    graph.plain[node.result] = number
+
+
+_RULES: dict[Any, Callable[[Subgraph, Node], None]] = {
+    **dict.fromkeys(_UNARY, _unary),
+    **dict.fromkeys(_BINARY, _binary),
+    **dict.fromkeys(CLAMPS, _clamp),
+    aten.leaky_relu.default: _leaky_relu,
+    aten._softmax.default: _softmax,
+    aten.cat.default: _cat,
+    aten.constant_pad_nd.default: _pad,
+    aten.convolution.default: layers.convolution,
+    aten.mean.dim: layers.last_dimension_sum,
+    aten.sum.dim_IntList: layers.last_dimension_sum,
+    Op.MATMUL: layers.matmul,
+    Op.QUANTIZED_LINEAR: layers.quantized_linear,
+    Op.TAKE: _take,
+    Op.VIEW: _view,
+}

@@ -1,0 +1,134 @@
+"""From declarations to the bytes of a program, a stage at a time."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from attrs import evolve, frozen
+
+from multientry.lowering import generated
+from multientry.lowering.attention import lower_attention
+from multientry.lowering.attributes import borrowed
+from multientry.lowering.audit import audit
+from multientry.lowering.capture.join import Entry
+from multientry.lowering.capture.program import Capture, capture
+from multientry.lowering.constants import fold
+from multientry.lowering.declarations import ConstantDeclaration, Declarations, ResetDeclaration
+from multientry.lowering.emit.container import assemble
+from multientry.lowering.emit.method import emit_method
+from multientry.lowering.emit.segments import Segments
+from multientry.lowering.graph import Function, Value, pruned
+from multientry.lowering.layout import Layout, lay_out, weights_digest
+from multientry.lowering.options import Options
+from multientry.lowering.partition import partition
+from multientry.lowering.plan import plan
+from multientry.lowering.products import products_as_kernels, share_repeats
+from multientry.lowering.quantize import Quantized, quantize, quantized_sources
+from multientry.lowering.scalars import lower_numbers
+from multientry.lowering.schedule import schedule
+from multientry.lowering.writer import rewrite
+from multientry.lowering.writes import costs
+from multientry.lowering.writes.placement import place
+from multientry.state.errors import Error
+from multientry.state.manifest import FORMAT_VERSION, Manifest, Method
+
+Report = Callable[[str, str], None]
+
+
+@frozen(eq=False)
+class _Shared:
+    """What all methods of one program have in common."""
+
+    options: Options
+    layout: Layout
+    quantized: dict[Value, Quantized]
+    folded: dict[Any, Any]
+    segments: Segments
+    report: Report
+
+
+def lower(
+    declarations: Declarations, options: Options, report: Report
+) -> tuple[Manifest, tuple[bytes, ...]]:
+    if not declarations.entry_points:
+        raise Error("The builder has no method to export. Add one with builder.method(...).")
+    with borrowed(declarations) as attributes, torch.no_grad():
+        captured = capture(declarations, attributes, report)
+        layout = lay_out(captured.state, captured.sources)
+        quantized = quantized_sources(attributes, captured, options.quantize)
+        shared = _Shared(options, layout, quantized, {}, Segments(), report)
+        lowered = [_lower_method(entry, shared) for entry in _entries(declarations, captured, layout)]
+        report("write", "")
+        packed = shared.segments.pack()
+        manifest = Manifest(
+            FORMAT_VERSION,
+            options.state,
+            options.backend_name,
+            options.quantize,
+            weights_digest(captured.sources, captured.state),
+            layout.blocks,
+            layout.buffers,
+            tuple(method for method, _ in lowered),
+            packed.report,
+        )
+    parts = assemble([code for _, code in lowered], manifest, packed)
+    report("audit", "")
+    if findings := audit(parts[0]):
+        raise Error(
+            "The audit found faults in the program's memory plan, so it was not exported:\n"
+            + "".join(f"  {finding}\n" for finding in findings[:5])
+            + "This is a bug in multientry. Please report it, with the model."
+        )
+    return manifest, parts
+
+
+def _entries(declarations: Declarations, captured: Capture, layout: Layout) -> list[Entry]:
+    """Every method, with state as an input that nothing can take for a constant."""
+    state = dict(zip(layout.sources, layout.values, strict=True))
+    traced, entries = iter(captured.entries), []
+    for declaration in declarations.entry_points:
+        if isinstance(declaration, ResetDeclaration):
+            entries.append(generated.reset(declaration, layout))
+        elif isinstance(declaration, ConstantDeclaration):
+            entries.append(generated.constant_method(declaration))
+        else:
+            entry = next(traced)
+            entries.append(evolve(entry, function=rewrite(entry.function, lambda *_: None, state)))
+    return [*entries, generated.reset_state(layout), generated.ready(layout)]
+
+
+def _optimised(function: Function, shared: _Shared) -> Function:
+    function = lower_numbers(evolve(function, body=pruned(function.body)))
+    function = quantize(function, shared.quantized)
+    function = lower_attention(function, set(shared.layout.values))
+    function = fold(share_repeats(function), shared.folded)
+    shared.report("partition", function.name)
+    function = partition(schedule(function), shared.options)
+    return fold(products_as_kernels(function), shared.folded)
+
+
+def _lower_method(entry: Entry, shared: _Shared) -> tuple[Method, Any]:
+    name, layout, is_shared = entry.function.name, shared.layout, shared.options.state == "shared"
+    state = set(layout.values)
+    shared.report("optimise", name)
+    function = _optimised(entry.function, shared)
+    shared.report("emit", name)
+    placed = place(function, state, is_shared)
+    scratch = plan(placed, state)
+    touched, read, written = costs.touched(placed), costs.read(placed), set(placed.stored)
+    numbers = tuple(number for number, value in enumerate(layout.values) if value in touched)
+    blocks = {layout.values[number]: layout.blocks[number] for number in numbers}
+    state_bytes = layout.nbytes if is_shared and blocks else 0
+    code, checks = emit_method(placed, scratch, blocks, state_bytes, shared.segments)
+    method = Method(
+        name,
+        entry.role,
+        entry.signature,
+        entry.doc,
+        tuple(buffer.name for buffer in layout.buffers if layout.values[buffer.block] in read),
+        tuple(buffer.name for buffer in layout.buffers if layout.values[buffer.block] in written),
+        numbers,
+        checks,
+        costs.cost(placed, state, scratch.nbytes),
+    )
+    return method, code

@@ -1,0 +1,91 @@
+"""Ordering a method's nodes.
+
+Checks come first, so that a refused call has written nothing. Then each value is read before the
+node that would write over it, wherever the reader does not need that node's result.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from attrs import evolve
+
+from multientry.lowering.graph import Block, Function, Node, Op, Value, pruned
+from multientry.lowering.writes.wishes import Wishes
+
+
+def schedule(function: Function) -> Function:
+    body = pruned(_checks_apart(function.body))
+    return evolve(function, body=_ordered(body, Wishes(body)))
+
+
+def _checks_apart(block: Block) -> Block:
+    """Splits each branch that a later check follows into its checks and its work."""
+    last = next((node for node in reversed(block.nodes) if node.has_check()), None)
+    nodes: list[Node] = []
+    for node in block.nodes:
+        if node.op is Op.COND and node is not last and node.has_check() and node.results:
+            checks = tuple(evolve(branch, results=()) for branch in node.blocks)
+            nodes.append(evolve(node, results=(), blocks=checks))
+            node = evolve(node, blocks=tuple(map(_unchecked, node.blocks)))
+        nodes.append(evolve(node, blocks=tuple(map(_checks_apart, node.blocks))))
+    return evolve(block, nodes=tuple(nodes))
+
+
+def _unchecked(block: Block) -> Block:
+    kept = (node for node in block.nodes if node.check is None)
+    return evolve(block, nodes=tuple(evolve(n, blocks=tuple(map(_unchecked, n.blocks))) for n in kept))
+
+
+def _ordered(block: Block, wishes: Wishes) -> Block:
+    nodes = [evolve(n, blocks=tuple(_ordered(b, wishes) for b in n.blocks)) for n in block.nodes]
+    return evolve(block, nodes=tuple(nodes[index] for index in _order(nodes, wishes)))
+
+
+def _order(nodes: Sequence[Node], wishes: Wishes) -> Iterator[int]:
+    """Sets of nodes are the bits of an integer."""
+    ancestors, readers = _dependencies(nodes, wishes)
+    done = 0
+    for index, node in enumerate(nodes):
+        if node.has_check():
+            yield from _members((ancestors[index] | 1 << index) & ~done)
+            done |= ancestors[index] | 1 << index
+    waiting = 0
+    stack = list(reversed(range(len(nodes))))
+    while stack:
+        index = stack[-1]
+        if done >> index & 1:
+            stack.pop()
+            continue
+        waiting |= 1 << index
+        first = ancestors[index] & ~done
+        for reader in (r for victim in wishes.victims(nodes[index]) for r in readers[victim]):
+            if not (ancestors[reader] | 1 << reader) & waiting:
+                first |= 1 << reader & ~done
+        if first:
+            stack += reversed(list(_members(first)))
+            continue
+        yield index
+        done, waiting = done | 1 << index, waiting & ~(1 << index)
+
+
+def _dependencies(nodes: Sequence[Node], wishes: Wishes) -> tuple[list[int], dict[Value, list[int]]]:
+    producers: dict[object, int] = {}
+    ancestors: list[int] = []
+    readers: dict[Value, list[int]] = defaultdict(list)
+    for index, node in enumerate(nodes):
+        needs = 0
+        for operand in node.reads():
+            if operand in producers:
+                needs |= ancestors[producers[operand]] | 1 << producers[operand]
+            if node.op is not Op.VIEW:
+                readers[wishes.root(operand)].append(index)
+        ancestors.append(needs)
+        producers.update(dict.fromkeys(node.results, index))
+    return ancestors, readers
+
+
+def _members(bits: int) -> Iterator[int]:
+    while bits:
+        lowest = bits & -bits
+        yield lowest.bit_length() - 1
+        bits ^= lowest

@@ -1,0 +1,1 @@
+"""Deciding which memory each value lives in. Only here does anything become in-place."""
