@@ -10,9 +10,13 @@ from typing import BinaryIO
 from multientry.state.errors import Error
 
 
-def open_regular(path: str | os.PathLike[str]) -> BinaryIO:
+def _check_path(path: object) -> None:
     if not isinstance(path, str | os.PathLike):
         raise Error(f"A file's path is a string or a Path, not a {type(path).__name__}.")
+
+
+def open_regular(path: str | os.PathLike[str]) -> BinaryIO:
+    _check_path(path)
     try:
         # Opening a pipe would wait for a writer.
         if stat.S_ISREG(os.stat(path).st_mode):
@@ -24,6 +28,7 @@ def open_regular(path: str | os.PathLike[str]) -> BinaryIO:
 
 
 def write_atomically(path: str | os.PathLike[str], parts: Iterable[bytes | memoryview]) -> None:
+    _check_path(path)
     target = Path(os.path.realpath(path))
     draft = target.parent / f".{uuid.uuid4().hex}.part"
     try:

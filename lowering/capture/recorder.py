@@ -82,7 +82,7 @@ class Recorder:
         """A fake tensor that is tied to nothing yet."""
         if strides is None:
             strides = dense_strides(sizes)
-        with untraced():
+        with untraced(), torch.inference_mode():
             meta = torch.empty_strided(sizes, strides, dtype=dtype, device="meta")
             return FakeTensor(self.fake_mode, meta, torch.device("cpu"))
 

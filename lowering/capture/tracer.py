@@ -1,7 +1,7 @@
 """The PyTorch modes that send traced code's calls to the recorder."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -45,19 +45,17 @@ def tracing(recorder: Recorder, assignments: Callable[[], Any]) -> Iterator[list
     `assignments` gives the attributes assigned so far, which a branch or a loop may not add to.
     """
     functions = _Functions(recorder, assignments)
-    with ExitStack() as stack:
-        for context in (
-            _compiling_state_context(),
-            _override_builtin_ops(),
-            # Without the compiler, torch.cond hands over its Python branches as they are.
-            torch.compiler.set_stance("force_eager"),
-            # Without autograd, operators such as linear and lstm arrive whole.
-            torch.inference_mode(),
-            enable_python_dispatcher(),
-            _Operators(recorder),
-            functions,
-        ):
-            stack.enter_context(context)  # type: ignore[arg-type]
+    with (
+        _compiling_state_context(),
+        _override_builtin_ops(),
+        # Without the compiler, torch.cond hands over its Python branches as they are.
+        torch.compiler.set_stance("force_eager"),
+        # Without autograd, operators such as linear and lstm arrive whole.
+        torch.inference_mode(),
+        enable_python_dispatcher(),
+        _Operators(recorder),
+        functions,
+    ):
         yield functions.log
 
 
