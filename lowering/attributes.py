@@ -175,7 +175,9 @@ def _is_single(container: Any) -> bool:
 
 def _entries(container: Any, keys: tuple[Any, ...] | None) -> dict[Any, Any]:
     if isinstance(container, dict):
-        return dict(container) if keys is None else {k: container[k] for k in keys if k in container}
+        return (
+            dict(container) if keys is None else {k: container[k] for k in keys if k in container}
+        )
     if isinstance(container, types.CellType):
         return {} if container == types.CellType() else {0: container.cell_contents}
     if isinstance(container, np.ndarray):

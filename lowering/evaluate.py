@@ -69,4 +69,6 @@ def constant_cone(producers: Mapping[Any, Node], value: Value) -> Cone | None:
         elif node not in nodes:
             nodes.add(node)
             pending.extend(operands(node.args))
-    return Cone(value, [node for node in producers.values() if node in nodes] if nodes else [], leaves)
+    return Cone(
+        value, [node for node in producers.values() if node in nodes] if nodes else [], leaves
+    )

@@ -48,7 +48,9 @@ def lay_out(state: list[Value], sources: Sources) -> Layout:
         for name in source.names:
             tensor, location = sources.tensors[name], sources.named(name)
             check_tensor(tensor, f"The buffer {name}")
-            buffers.append(Buffer(name, number, tuple(tensor.shape), location.strides, location.start))
+            buffers.append(
+                Buffer(name, number, tuple(tensor.shape), location.strides, location.start)
+            )
     for source in (*state, marker):
         blocks.append(Block(source.names[0], dtype_name(source.dtype), source.shape, aligned(end)))
         end = blocks[-1].offset + blocks[-1].nbytes
@@ -68,7 +70,9 @@ def weights_digest(sources: Sources, state: Iterable[Value]) -> str:
 
 def _check_limits(state: list[Value], buffers: int, nbytes: int) -> None:
     if buffers > limits.BUFFERS:
-        raise Error(f"A program holds at most {limits.BUFFERS} buffers. Merge some into one tensor.")
+        raise Error(
+            f"A program holds at most {limits.BUFFERS} buffers. Merge some into one tensor."
+        )
     if nbytes > limits.STATE_BYTES:
         raise Error(
             f"State takes {nbytes:,} bytes, and the limit is {limits.STATE_BYTES:,}. Make it smaller."

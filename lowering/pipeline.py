@@ -57,7 +57,9 @@ def lower(
         layout = lay_out(captured.state, captured.sources)
         quantized = quantized_sources(attributes, captured, options.quantize)
         shared = _Shared(options, layout, quantized, {}, Segments(), report)
-        lowered = [_lower_method(entry, shared) for entry in _entries(declarations, captured, layout)]
+        lowered = [
+            _lower_method(entry, shared) for entry in _entries(declarations, captured, layout)
+        ]
         report("write", "")
         packed = shared.segments.pack()
         manifest = Manifest(

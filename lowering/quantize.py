@@ -31,7 +31,9 @@ class Quantized:
     scales: Value
 
 
-def quantized_weights(attributes: Attributes, state: Collection[str], scheme: str) -> dict[str, Any]:
+def quantized_weights(
+    attributes: Attributes, state: Collection[str], scheme: str
+) -> dict[str, Any]:
     """The torchao tensor that stands for each weight, by name, which is the model in eager."""
     taken = {attributes.tensors[name].untyped_storage().data_ptr() for name in state}
     layers = (module for module in attributes.model.modules() if isinstance(module, nn.Linear))
@@ -57,8 +59,12 @@ def quantized_sources(
     found: dict[Value, Quantized] = {}
     for name, tensor in quantized_weights(attributes, state, scheme).items():
         source = captured.sources.named(name).source
-        if source.shape != tensor.shape or any(captured.sources.tensors[n].shape != tensor.shape for n in source.names):
-            raise Error(f"{name} shares memory with another tensor, so it cannot be quantised. Clone it.")
+        if source.shape != tensor.shape or any(
+            captured.sources.tensors[n].shape != tensor.shape for n in source.names
+        ):
+            raise Error(
+                f"{name} shares memory with another tensor, so it cannot be quantised. Clone it."
+            )
         if source not in found:
             found[source] = _stored(tensor, source.names, scheme)
     if not found:
@@ -132,7 +138,9 @@ def _rows(writer: Writer, weight: Quantized, index: Value) -> Value:
 
     def pick(table: Value) -> Value:
         shape = (count, table.shape[1])
-        rows = writer.call(aten.index_select.default, table, 0, index, dtype=table.dtype, shape=shape)
+        rows = writer.call(
+            aten.index_select.default, table, 0, index, dtype=table.dtype, shape=shape
+        )
         return writer.view(writer.cast(rows, torch.float32), (count, groups, shape[1] // groups))
 
     return writer.pointwise(aten.mul.Tensor, pick(weight.integers), pick(weight.scales))

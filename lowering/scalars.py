@@ -16,7 +16,9 @@ aten = torch.ops.aten
 _UNARY = ("sqrt", "exp", "log", "log2", "sin", "cos", "tan", "sinh", "cosh", "tanh")
 _ON_TENSORS = {
     **{f"OpaqueUnaryFn_{n}": getattr(aten, n).default for n in (*_UNARY, "asin", "acos", "atan")},
-    **{f"BitwiseFn_bitwise_{n}": getattr(aten, f"bitwise_{n}").Tensor for n in ("and", "or", "xor")},
+    **{
+        f"BitwiseFn_bitwise_{n}": getattr(aten, f"bitwise_{n}").Tensor for n in ("and", "or", "xor")
+    },
     "FloatPow": aten.pow.Tensor_Tensor,
     "PowByNatural": aten.pow.Tensor_Tensor,
 }

@@ -33,7 +33,9 @@ def _checks_apart(block: Block) -> Block:
 
 def _unchecked(block: Block) -> Block:
     kept = (node for node in block.nodes if node.check is None)
-    return evolve(block, nodes=tuple(evolve(n, blocks=tuple(map(_unchecked, n.blocks))) for n in kept))
+    return evolve(
+        block, nodes=tuple(evolve(n, blocks=tuple(map(_unchecked, n.blocks))) for n in kept)
+    )
 
 
 def _ordered(block: Block, wishes: Wishes) -> Block:
@@ -68,7 +70,9 @@ def _order(nodes: Sequence[Node], wishes: Wishes) -> Iterator[int]:
         done, waiting = done | 1 << index, waiting & ~(1 << index)
 
 
-def _dependencies(nodes: Sequence[Node], wishes: Wishes) -> tuple[list[int], dict[Value, list[int]]]:
+def _dependencies(
+    nodes: Sequence[Node], wishes: Wishes
+) -> tuple[list[int], dict[Value, list[int]]]:
     producers: dict[object, int] = {}
     ancestors: list[int] = []
     readers: dict[Value, list[int]] = defaultdict(list)

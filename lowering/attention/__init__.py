@@ -70,11 +70,15 @@ def _fused(writer: Writer, node: Node, is_over_cache: bool) -> Value:
     any_open = writer.call(aten.any.dim, is_open, -1, True, dtype=torch.bool, shape=rows)
     mask = writer.pointwise(aten.where.self, any_open, mask, zero)
     weights = _softmax(writer, writer.pointwise(aten.add.Tensor, scores, mask))
-    return writer.pointwise(aten.mul.Tensor, writer.matmul(weights, value), writer.cast(any_open, dtype))
+    return writer.pointwise(
+        aten.mul.Tensor, writer.matmul(weights, value), writer.cast(any_open, dtype)
+    )
 
 
 def _softmax(writer: Writer, scores: Value) -> Value:
-    return writer.call(aten._softmax.default, scores, -1, False, dtype=scores.dtype, shape=scores.shape)
+    return writer.call(
+        aten._softmax.default, scores, -1, False, dtype=scores.dtype, shape=scores.shape
+    )
 
 
 def _spelt_out(writer: Writer, product: Node) -> Sequence[Value] | None:
@@ -83,7 +87,11 @@ def _spelt_out(writer: Writer, product: Node) -> Sequence[Value] | None:
     while cast := writer.producer(source, aten._to_copy.default):
         source = writer.unviewed(cast.args[0])
     softmax = writer.producer(source, aten._softmax.default)
-    if softmax is None or source.shape[-1] != capacity or softmax.args[1] not in (-1, len(source.shape) - 1):
+    if (
+        softmax is None
+        or source.shape[-1] != capacity
+        or softmax.args[1] not in (-1, len(source.shape) - 1)
+    ):
         return None
     mask = closing_mask(writer, softmax.args[0])
     if mask is None:

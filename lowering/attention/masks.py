@@ -45,7 +45,9 @@ def open_length(writer: Writer, mask: Value, closed_rows_are_zero: bool) -> Numb
     """How many leading positions attention needs, at least one."""
     capacity = mask.shape[-1]
     if not writer.ranges.at_most(1, mask.numel):  # Nothing has no maximum.
-        return writer.once((open_length, mask), lambda: _unless_empty(writer, mask, closed_rows_are_zero))
+        return writer.once(
+            (open_length, mask), lambda: _unless_empty(writer, mask, closed_rows_are_zero)
+        )
     return _open_length(writer, mask, closed_rows_are_zero, capacity)
 
 
@@ -145,7 +147,9 @@ def _first_position(writer: Writer, positions: object, capacity: int) -> int | N
 
 def _greatest(writer: Writer, limit: Number) -> Number | None:
     if not isinstance(limit, Value):
-        return limit if isinstance(limit, int) or getattr(limit, "is_integer", None) is True else None
+        return (
+            limit if isinstance(limit, int) or getattr(limit, "is_integer", None) is True else None
+        )
     if limit.numel != 1:
         limit = writer.call(aten.max.default, limit, dtype=limit.dtype, shape=())
     # This keeps sums with it from overflowing.
@@ -156,7 +160,9 @@ def _greatest(writer: Writer, limit: Number) -> Number | None:
 def _scanned(writer: Writer, is_open: Value, capacity: int) -> Number:
     counts = writer.arange(capacity, 1)
     ends = writer.pointwise(aten.where.self, is_open, counts, writer.scalar(0, torch.int64))
-    return writer.item(writer.call(aten.max.default, ends, dtype=torch.int64, shape=()), 0, capacity)
+    return writer.item(
+        writer.call(aten.max.default, ends, dtype=torch.int64, shape=()), 0, capacity
+    )
 
 
 def _uniform(writer: Writer, value: Value) -> float | None:

@@ -37,7 +37,9 @@ class Prefix:
         """The elements of the prefix, in any shape."""
         value = self.writer.unviewed(value)
         key = (Prefix, value, stride, self.length)
-        return self.writer.once(key, lambda: self._recomputed(value, stride) or self._taken(value, stride))
+        return self.writer.once(
+            key, lambda: self._recomputed(value, stride) or self._taken(value, stride)
+        )
 
     def _taken(self, value: Value, stride: Number) -> Value:
         span = self.capacity * stride
@@ -56,7 +58,11 @@ class Prefix:
         if is_pointwise(node):
 
             def operand(x: Value) -> Value:
-                return self.of(x, dim) if x.shape[dim:][:1] == (self.capacity,) and len(x.shape) >= -dim else x
+                return (
+                    self.of(x, dim)
+                    if x.shape[dim:][:1] == (self.capacity,) and len(x.shape) >= -dim
+                    else x
+                )
 
             return writer.pointwise(node.op, *map_values(operand, node.args), dtype=value.dtype)
         if node.op is aten.arange.start_step:
@@ -91,7 +97,9 @@ class Prefix:
 
         def shortened(axis: tuple[Number, Number]) -> tuple[Number, Number]:
             size, by = axis
-            return axis if axis in within else (size, plain(quotient(by, self.capacity) * self.length))
+            return (
+                axis if axis in within else (size, plain(quotient(by, self.capacity) * self.length))
+            )
 
         axes = [*map(shortened, before), (self.length, step), *map(shortened, after)]
         return self.writer.take(self._cut(base, step), *zip(*axes, strict=True))

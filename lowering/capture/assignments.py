@@ -47,7 +47,9 @@ class BadAssignment(Error):
 
 def apply_assignments(recorder: Recorder, changes: dict[str, Any]) -> Assignments:
     sources = recorder.sources
-    in_place = {s: recorder.write_lines[m] for s, m in recorder.memories.items() if m in recorder.versions}
+    in_place = {
+        s: recorder.write_lines[m] for s, m in recorder.memories.items() if m in recorder.versions
+    }
     for name, tensor in sources.tensors.items():
         if id(tensor) in recorder.repointed:
             changes.setdefault(name, recorder.repointed[id(tensor)])
@@ -62,7 +64,9 @@ def apply_assignments(recorder: Recorder, changes: dict[str, Any]) -> Assignment
         assigned[source] = (sources.tensors[name], recorder.view_of(new).memory, recorder.read(new))
 
     owners = {memory: source for source, memory in recorder.memories.items()}
-    moves = [(source, owners[memory]) for source, (_, memory, _) in assigned.items() if memory in owners]
+    moves = [
+        (source, owners[memory]) for source, (_, memory, _) in assigned.items() if memory in owners
+    ]
     holders = {source: memory for memory, source in owners.items()}
     holders |= {source: memory for source, (_, memory, _) in assigned.items()}
     sharing = [

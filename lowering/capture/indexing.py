@@ -28,7 +28,11 @@ def checked(writer: Writer, index: Value, size: Number, wraps: bool) -> Value:
     # The kernels check an index even when the rows that they would copy are empty.
     probe, flat = writer.full((size, 0), 0, torch.uint8), writer.view(index, (index.numel,))
     check = Check(f"an index is out of range for {describe_dimension(size)}", writer.line)
-    call = (aten.index.Tensor, probe, (flat,)) if wraps else (aten.index_select.default, probe, 0, flat)
+    call = (
+        (aten.index.Tensor, probe, (flat,))
+        if wraps
+        else (aten.index_select.default, probe, 0, flat)
+    )
     writer.call(*call, dtype=torch.uint8, shape=(index.numel, 0), check=check)
     if not wraps:
         return index
@@ -71,7 +75,9 @@ def _put(
     shape = [recorder.symbols.symint(size) for size in selection.shape]
     value = recorder.read(broadcast_to(recorder, update.to(x.dtype), shape))
     memory = recorder.view_of(x).memory
-    recorder.update(memory, scatter(recorder.writer, recorder.current(memory), selection, value, add))
+    recorder.update(
+        memory, scatter(recorder.writer, recorder.current(memory), selection, value, add)
+    )
     return x
 
 

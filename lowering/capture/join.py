@@ -133,7 +133,9 @@ def _inline(writer: Writer, trace: Trace, inputs: dict[int, Value]) -> tuple[lis
         return map_values(lambda value: renamed.get(value, value), arg)
 
     def copy(block: Block) -> Block:
-        nodes = (evolve(n, args=rename(n.args), blocks=tuple(map(copy, n.blocks))) for n in block.nodes)
+        nodes = (
+            evolve(n, args=rename(n.args), blocks=tuple(map(copy, n.blocks))) for n in block.nodes
+        )
         return evolve(block, nodes=tuple(nodes), results=rename(block.results))
 
     for node in copy(Block(tuple(trace.nodes))).nodes:
@@ -141,7 +143,9 @@ def _inline(writer: Writer, trace: Trace, inputs: dict[int, Value]) -> tuple[lis
     return list(map(rename, trace.results)), rename
 
 
-def _choose(writer: Writer, captured: Captured, sizes: Any, piece: Any, index: int = 0) -> list[Any]:
+def _choose(
+    writer: Writer, captured: Captured, sizes: Any, piece: Any, index: int = 0
+) -> list[Any]:
     """Runs the first piece from `index` on whose box holds the sizes."""
     inside = _inside(writer.ranges, captured.pieces[index][0], sizes)
     if index == len(captured.pieces) - 1:
@@ -196,7 +200,11 @@ def _parameters(
         if scaled is None:
             return fixed
         low, high = (bound * scaled.scale + scaled.shift for bound in bounds[scaled.dimension])
-        return fixed if low == high else Size(low, high, scaled.dimension.name, scaled.scale, scaled.shift)
+        return (
+            fixed
+            if low == high
+            else Size(low, high, scaled.dimension.name, scaled.scale, scaled.shift)
+        )
 
     def refine(spec: Leaf, position: int) -> Leaf:
         if isinstance(spec, TensorSpec):

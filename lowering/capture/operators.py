@@ -86,7 +86,9 @@ def _write(recorder: Recorder, op: OpOverload, args: tuple[Any, ...], kwargs: An
         raise recorder.no_kernel(op)
     targets = [kwargs[out] for out in outs] or [args[0]]
     results = pure(*args, **{key: arg for key, arg in kwargs.items() if key not in outs})
-    for target, result in zip(pytree.tree_leaves(targets), pytree.tree_leaves(results), strict=True):
+    for target, result in zip(
+        pytree.tree_leaves(targets), pytree.tree_leaves(results), strict=True
+    ):
         if not torch.can_cast(result.dtype, target.dtype):
             raise RuntimeError(f"a result of {result.dtype} cannot be written to {target.dtype}")
         message = "a result does not have the shape of the tensor that it is written to"
@@ -112,7 +114,9 @@ def _sibling(op: OpOverload, name: str) -> OpOverload | None:
 
     packet = getattr(aten, name, None)
     overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
-    return next((o for o in overloads if not o._schema.is_mutable and inputs(o) == inputs(op)), None)
+    return next(
+        (o for o in overloads if not o._schema.is_mutable and inputs(o) == inputs(op)), None
+    )
 
 
 def _operand(recorder: Recorder, arg: Any, widen: bool) -> Any:

@@ -49,7 +49,9 @@ def capture(
             _check_write(method.subject.method.name, source, line, is_allowed, sources)
             state.add(source)
     _check_sharing(captured, [tuple(sources.named(n).source for n in names) for names in untied])
-    ordered = dict.fromkeys(sources.named(n).source for n, t in sources.tensors.items() if _dense(t))
+    ordered = dict.fromkeys(
+        sources.named(n).source for n, t in sources.tensors.items() if _dense(t)
+    )
     return Capture(list(map(join, captured)), sources, [s for s in ordered if s in state])
 
 

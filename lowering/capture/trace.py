@@ -85,7 +85,9 @@ def trace(subject: Subject, box: Box, fixed: Mapping[int, Any], first_symbol: in
         elif isinstance(leaf, int | float):
             kind = "bool" if isinstance(leaf, bool) else "int" if isinstance(leaf, int) else "float"
             value = inputs[position] = Value(NUMBER_DTYPES[kind], ())
-            number = recorder.item(symbols.writer.cast(value, torch.bool) if kind == "bool" else value)
+            number = recorder.item(
+                symbols.writer.cast(value, torch.bool) if kind == "bool" else value
+            )
             leaf = fixed.get(position, number)
             if position in fixed:
                 message = f"an argument is not {leaf!r}, the value that it was fixed at"

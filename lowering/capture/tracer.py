@@ -124,7 +124,9 @@ class _Functions(TorchFunctionMode):
                     carried,
                 )
             else:
-                raise Error(f"It uses {op.name()}.\nUse torch.cond, torch.while_loop or a for loop.")
+                raise Error(
+                    f"It uses {op.name()}.\nUse torch.cond, torch.while_loop or a for loop."
+                )
         if self.assignments() != before:
             raise Error(
                 f"It assigns an attribute inside {op.name()}.\n"

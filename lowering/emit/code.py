@@ -35,7 +35,9 @@ class Code:
         index = self._operators.setdefault(operator, len(self._operators))
         self.instruct(schema.KernelCall(index, list(args)))
 
-    def branch(self, condition: int, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> None:
+    def branch(
+        self, condition: int, if_true: Callable[[], Any], if_false: Callable[[], Any]
+    ) -> None:
         skip_true = self._jump(condition)
         if_true()
         skip_false = self._jump(self.literal(schema.Bool(False)))

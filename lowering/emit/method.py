@@ -131,12 +131,18 @@ class _Emitter:
             self.segments.weight(key, weight, self.name, delegate.backend)
         segment = self.segments.blob(delegate.blob)
         blob = schema.BackendDelegateDataReference(schema.DataLocation.SEGMENT, segment)
-        self.delegates.append(schema.BackendDelegate(delegate.backend, blob, list(delegate.options)))
+        self.delegates.append(
+            schema.BackendDelegate(delegate.backend, blob, list(delegate.options))
+        )
         args = list(map(self.operand, tensors))
         self.code.instruct(schema.DelegateCall(len(self.delegates) - 1, args))
 
     def _kernel(
-        self, op: Any, args: tuple[Any, ...], results: tuple[Value, ...], overwrites: tuple[int, ...]
+        self,
+        op: Any,
+        args: tuple[Any, ...],
+        results: tuple[Value, ...],
+        overwrites: tuple[int, ...],
     ) -> None:
         """A kernel takes its arguments, then the tensors for its results, then its return value."""
         variant = op if op is aten.index_put_.default else out_variant(op) or op
@@ -144,7 +150,9 @@ class _Emitter:
         made = list(map(self.operand, results[len(overwrites) :] or results))
         outs = [argument for argument in variant._schema.arguments if argument.is_out]
         returned = made[0] if len(made) == 1 else self.code.add(schema.TensorList(made))
-        indices = [self._argument(a, given.get(a.name)) for a in variant._schema.arguments if not a.is_out]
+        indices = [
+            self._argument(a, given.get(a.name)) for a in variant._schema.arguments if not a.is_out
+        ]
         if outs and isinstance(outs[0].type, torch.ListType):
             made = [self.code.add(schema.TensorList(made))]
         self.code.call(variant.name(), *indices, *(made if outs else ()), returned)

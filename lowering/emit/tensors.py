@@ -45,7 +45,9 @@ class Tensors:
             described.data_buffer_idx = self._segments.constant(owner, placed.name)
         elif owner in self._blocks:
             block = self._blocks[owner]
-            described.allocation_info = at(STATE_ARENA, block.offset + (alias.offset if alias else 0))
+            described.allocation_info = at(
+                STATE_ARENA, block.offset + (alias.offset if alias else 0)
+            )
             if alias is None:
                 described.extra_tensor_info = schema.ExtraTensorInfo(0, block.name)
         else:

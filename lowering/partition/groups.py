@@ -22,7 +22,10 @@ def delegate_groups(function: Function, backend: Backend) -> Function:
 
 
 def _delegated(block: Block, backend: Backend, wishes: Wishes) -> Block:
-    nodes = [evolve(n, blocks=tuple(_delegated(b, backend, wishes) for b in n.blocks)) for n in block.nodes]
+    nodes = [
+        evolve(n, blocks=tuple(_delegated(b, backend, wishes) for b in n.blocks))
+        for n in block.nodes
+    ]
     reads = Counter(operand for node in nodes for operand in node.reads())
     reads.update(operands(block.results))
     result: list[Node] = []
@@ -42,7 +45,12 @@ def _delegated(block: Block, backend: Backend, wishes: Wishes) -> Block:
         needs = node.reads()
         # Outside a group a view is free, and a slice reads only its own elements.
         is_cheaper_outside = node.op in (Op.VIEW, Op.TAKE) and node.args[0] not in grouped
-        if not is_cheaper_outside and not node.blocks and node.check is None and backend.takes(node):
+        if (
+            not is_cheaper_outside
+            and not node.blocks
+            and node.check is None
+            and backend.takes(node)
+        ):
             if not late.isdisjoint(needs):
                 close()
             if node.op in (Op.VIEW, Op.TAKE) and not group:
@@ -50,7 +58,11 @@ def _delegated(block: Block, backend: Backend, wishes: Wishes) -> Block:
                 continue
             group.append(node)
             grouped.update(node.results)
-        elif grouped.isdisjoint(needs) and late.isdisjoint(needs) and pending_reads.isdisjoint(wishes.victims(node)):
+        elif (
+            grouped.isdisjoint(needs)
+            and late.isdisjoint(needs)
+            and pending_reads.isdisjoint(wishes.victims(node))
+        ):
             result.append(node)
             continue
         else:
@@ -73,7 +85,11 @@ def _compiled(group: Sequence[Node], reads: Counter[Any], backend: Backend) -> l
             views.append(node)
             needed = needed - {node.result} | {node.args[0]}
     outputs = [result for node in group for result in node.results if result in needed]
-    return [*backend.compile(_needed_for(group, outputs), outputs), *reversed(views)] if outputs else []
+    return (
+        [*backend.compile(_needed_for(group, outputs), outputs), *reversed(views)]
+        if outputs
+        else []
+    )
 
 
 def _needed_for(group: Sequence[Node], outputs: Collection[Value]) -> Sequence[Node]:

@@ -69,7 +69,9 @@ class Subgraph:
         self._tensors[number].constant_buffer_idx = self.data(constant, shape, *use)
         return number
 
-    def add(self, kind: Any, shape: Shape, output: int | None = None, flags: int = 0, **fields: Any) -> int:
+    def add(
+        self, kind: Any, shape: Shape, output: int | None = None, flags: int = 0, **fields: Any
+    ) -> int:
         output = self.tensor(shape) if output is None else output
         self.makers[output] = xnn.XNode(kind(output_id=output, flags=flags, **fields), 0)
         return output
@@ -100,13 +102,17 @@ class Subgraph:
         # XNNPACK works out one size, which is marked with 0.
         dims = [size if isinstance(size, int) else 0 for size in shape]
         need(dims.count(0) <= 1)
-        return self.add(xnn.XNNStaticReshape, shape, num_dims=len(dims), new_shape=dims, input_id=number)
+        return self.add(
+            xnn.XNNStaticReshape, shape, num_dims=len(dims), new_shape=dims, input_id=number
+        )
 
     def transpose(self, number: int, order: list[int]) -> int:
         shape = tuple(self._shapes[number][dim] for dim in order)
         if order == sorted(order):
             return number
-        return self.add(xnn.XNNStaticTranspose, shape, num_dims=len(order), perm=order, input_id=number)
+        return self.add(
+            xnn.XNNStaticTranspose, shape, num_dims=len(order), perm=order, input_id=number
+        )
 
     def serialize(self, outputs: Sequence[Value]) -> tuple[bytes, dict[str, Value]]:
         """The delegate's blob, and the weights that it looks up."""

@@ -75,7 +75,9 @@ def _shareable(
         if reader is not writer:
             return reader in ancestors[writer]
         operands = [value for value in values(reader.args) if source in shows.get(value, ())]
-        is_direct = operands == [source] * len(operands) and equal(source.numel, reader.result.numel)
+        is_direct = operands == [source] * len(operands) and equal(
+            source.numel, reader.result.numel
+        )
         return is_direct and is_pointwise(reader)
 
     def safe_inputs(output: Value) -> frozenset[int]:
@@ -84,7 +86,11 @@ def _shareable(
         return frozenset(
             index
             for index, source in enumerate(inputs)
-            if all(is_safe(source, r, w) and not (is_moved and r is w) for r in readers[source] for w in found)
+            if all(
+                is_safe(source, r, w) and not (is_moved and r is w)
+                for r in readers[source]
+                for w in found
+            )
         )
 
     return tuple(map(safe_inputs, outputs))

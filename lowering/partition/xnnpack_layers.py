@@ -28,12 +28,18 @@ def matmul(graph: Subgraph, node: Node) -> None:
     if right.data is not None and len(right.shape) == 2:
         packed = bias if bias is not None and bias.data is not None else None
         weight = graph.weight(right, right.shape, "linear", transposed)
-        number = _linear(graph, graph.read(left), weight, packed, shape, 0 if transposed else _TRANSPOSED)
+        number = _linear(
+            graph, graph.read(left), weight, packed, shape, 0 if transposed else _TRANSPOSED
+        )
     else:
         batched = _with_rank(shape, 3)
-        first, second = (graph.reshape(graph.read(x), _with_rank(x.shape, len(batched))) for x in (left, right))
+        first, second = (
+            graph.reshape(graph.read(x), _with_rank(x.shape, len(batched))) for x in (left, right)
+        )
         flags = _TRANSPOSED if transposed else 0
-        number = graph.add(xnn.XNNBatchMatrixMultiply, batched, None, flags, input1_id=first, input2_id=second)
+        number = graph.add(
+            xnn.XNNBatchMatrixMultiply, batched, None, flags, input1_id=first, input2_id=second
+        )
         number = graph.reshape(number, shape)
     if bias is not packed:
         number = graph.add(xnn.XNNAdd, shape, input1_id=number, input2_id=graph.read(bias))
@@ -52,7 +58,9 @@ def quantized_linear(graph: Subgraph, node: Node) -> None:
         rounded = graph.tensor(x.shape, types.xnn_datatype_qdint8, xnn.PerTokenDynamicQuant(1))
         number = graph.add(xnn.XNNConvert, x.shape, rounded, input_id=number)
     shape = (stored.shape[0], x.shape[-1])
-    weight = graph.weight(stored, shape, bits, digest(scales), datatype=datatype, quantization=quantization)
+    weight = graph.weight(
+        stored, shape, bits, digest(scales), datatype=datatype, quantization=quantization
+    )
     graph.plain[node.result] = _linear(graph, number, weight, bias, node.result.shape)
 
 
@@ -73,7 +81,9 @@ def convolution(graph: Subgraph, node: Node) -> None:
     rank = len(x.shape)
     need(rank in (3, 4) and weight.data is not None and (bias is None or bias.data is not None))
     need(graph.ranges.at_most(1, x.numel) and not (transposed and any(extra)))
-    stride, dilation, kernel = ((1, *option)[-2:] for option in (stride, dilation, weight.shape[2:]))
+    stride, dilation, kernel = (
+        (1, *option)[-2:] for option in (stride, dilation, weight.shape[2:])
+    )
     top, left = (0, *padding)[-2:]
     inputs, outputs = x.shape[1] // groups, node.result.shape[1] // groups
     shape = (groups * outputs, *kernel, inputs)
@@ -93,7 +103,9 @@ def convolution(graph: Subgraph, node: Node) -> None:
     )
 
 
-def _linear(graph: Subgraph, x: int, weight: int, bias: Value | None, shape: Shape, flags: int = 0) -> int:
+def _linear(
+    graph: Subgraph, x: int, weight: int, bias: Value | None, shape: Shape, flags: int = 0
+) -> int:
     fields = {"input1_id": x, "filter_id": weight, "bias_id": _bias(graph, bias)}
     return graph.add(xnn.XNNFullyConnected, shape, None, flags, **fields)
 

@@ -36,7 +36,12 @@ _BINARY = {
 }
 CLAMPS = (aten.relu.default, aten.clamp.default, aten.hardtanh.default)
 _TAKES_A_CLAMP = (*_BINARY.values(), xnn.XNNFullyConnected, xnn.XNNConv2d, xnn.XNNConvTranspose2d)
-_CONCATENATIONS = (xnn.XNNConcatenate2, xnn.XNNConcatenate3, xnn.XNNConcatenate4, xnn.XNNConcatenate5)
+_CONCATENATIONS = (
+    xnn.XNNConcatenate2,
+    xnn.XNNConcatenate3,
+    xnn.XNNConcatenate4,
+    xnn.XNNConcatenate5,
+)
 
 
 def write(graph: Subgraph, node: Node) -> None:
@@ -50,7 +55,9 @@ def _elementwise(graph: Subgraph, node: Node, make: Callable[..., int]) -> None:
     """Stays with channels last if an operand is held that way alone."""
     operands, shape = values(node.args), node.result.shape
     held = [x for x in operands if x in graph.channels_last and x not in graph.plain]
-    if any(len(x.shape) == len(shape) for x in held) and all(x in held or x.is_static for x in operands):
+    if any(len(x.shape) == len(shape) for x in held) and all(
+        x in held or x.is_static for x in operands
+    ):
         numbers = [graph.read_channels_last(x, len(shape)) for x in operands]
         graph.channels_last[node.result] = make(with_channels_last(shape), *numbers)
     else:
@@ -66,7 +73,9 @@ def _leaky_relu(graph: Subgraph, node: Node) -> None:
     slope = by_name(node.op, node.args)["negative_slope"]
     need(isinstance(slope, int | float) and math.isfinite(slope))
     fields = {"negative_slope": float(slope)}
-    _elementwise(graph, node, lambda shape, x: graph.add(xnn.XNNLeakyReLU, shape, input_id=x, **fields))
+    _elementwise(
+        graph, node, lambda shape, x: graph.add(xnn.XNNLeakyReLU, shape, input_id=x, **fields)
+    )
 
 
 def _binary(graph: Subgraph, node: Node) -> None:
@@ -80,11 +89,15 @@ def _clamp(graph: Subgraph, node: Node) -> None:
     low, high = given or (0, None)
     low, high = -math.inf if low is None else low, math.inf if high is None else high
     need(isinstance(low, int | float) and isinstance(high, int | float) and low < high)
-    limits = xnn.OutputMinMax(*(x if math.isfinite(x) else f"{x:+}" for x in map(float, (low, high))))
+    limits = xnn.OutputMinMax(
+        *(x if math.isfinite(x) else f"{x:+}" for x in map(float, (low, high)))
+    )
 
     def make(shape: Any, number: int) -> int:
         maker = graph.makers.get(number)
-        is_open = maker and isinstance(maker.xnode_union, _TAKES_A_CLAMP) and not maker.output_min_max
+        is_open = (
+            maker and isinstance(maker.xnode_union, _TAKES_A_CLAMP) and not maker.output_min_max
+        )
         if not (is_open and x in graph.read_once and graph.made_for.get(number) is x):
             number = graph.add(xnn.XNNClamp, shape, input_id=number)
         graph.makers[number].output_min_max = limits
@@ -143,7 +156,9 @@ def _pad(graph: Subgraph, node: Node) -> None:
     need(graph.ranges.at_most(1, x.numel))
     pads = [*pads, *[0] * (2 * len(x.shape) - len(pads))]
     fields = {"pre_paddings": pads[-2::-2], "post_paddings": pads[::-2], "padding_value": 0.0}
-    number = graph.add(xnn.XNNStaticConstantPad, node.result.shape, input_id=graph.read(x), **fields)
+    number = graph.add(
+        xnn.XNNStaticConstantPad, node.result.shape, input_id=graph.read(x), **fields
+    )
     graph.plain[node.result] = number
 
 

@@ -35,7 +35,11 @@ def cost(placed: Placed, state: Collection[Value], scratch: int) -> Cost:
 
     def written(node: Node) -> int:
         in_state = [result for result in node.results if placed.owner(result) in state]
-        return nbytes(node.args[2]) if in_state and node.op in _PARTIAL_WRITES else sum(map(nbytes, in_state))
+        return (
+            nbytes(node.args[2])
+            if in_state and node.op in _PARTIAL_WRITES
+            else sum(map(nbytes, in_state))
+        )
 
     def is_copy(node: Node) -> bool:
         is_read = node.op in (Op.TAKE, aten.index_select.default)

@@ -33,7 +33,7 @@ class Liveness:
         scope = _Scope(last_reads, max(checks, default=-1))
 
         def advance() -> Iterator[Node]:
-            for scope.at, node in enumerate(block.nodes):  # noqa: B020
+            for scope.at, node in enumerate(block.nodes):
                 yield node
             scope.at = len(block.nodes)
 

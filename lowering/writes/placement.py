@@ -182,7 +182,12 @@ class _Placer:
             wish = self._may_write(result)
             if wish is not None and not may_write and not self.memory.is_scratch(wish):
                 wish, self.reasons[result] = None, CHECK_FOLLOWS
-            if wish is None or wish in taken or not fits(result, wish) or not self.homes.vacate(wish, kept):
+            if (
+                wish is None
+                or wish in taken
+                or not fits(result, wish)
+                or not self.homes.vacate(wish, kept)
+            ):
                 self.reasons.setdefault(result, READ_LATER)
                 wish = Value(result.dtype, result.shape)
             taken.add(wish)
@@ -221,7 +226,9 @@ class _Placer:
                     self.homes.report(owner, value, reason)
             self.homes.move(block.results, tensors)
 
-    def _finish(self, node: Node, args: tuple[Value, ...], blocks: list[Block], tensors: list[Value]) -> None:
+    def _finish(
+        self, node: Node, args: tuple[Value, ...], blocks: list[Block], tensors: list[Value]
+    ) -> None:
         self.memory.nodes.append(Node(node.op, args, (), node.line, tuple(blocks)))
         for result, tensor in zip(node.results, tensors, strict=True):
             self.homes.settle(result, tensor)

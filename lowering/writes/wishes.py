@@ -52,7 +52,10 @@ class Wishes:
                 self._wish(node.args[index], self.of(version))
             if is_pointwise(node) and (destination := self.of(node.result)):
                 for operand in values(node.args):
-                    if same_size(operand, node.result) and self.root(operand) not in self._read_later:
+                    if (
+                        same_size(operand, node.result)
+                        and self.root(operand) not in self._read_later
+                    ):
                         self._wish(operand, destination)
             if node.op is not Op.VIEW:
                 self._read_later.update(map(self.root, values(node.args)))
