@@ -29,7 +29,7 @@ def samples(calls: Mapping[Key, Call], rounds: int, turn: float = 0.004) -> dict
             for key, call in calls.items():
                 if len(times[key]) >= 3 and sum(times[key]) > 2 * turn * (finished + 1):
                     continue
-                taken = []
+                taken: list[float] = []
                 end = time.perf_counter() + turn
                 while (start := time.perf_counter()) < end or not taken:
                     call()
@@ -48,5 +48,5 @@ def read_bandwidth(nbytes: int, rounds: int) -> float:
     """Bytes a second that one thread reads from memory, with the fastest of three kernels."""
     data = torch.ones(max(nbytes // 4096, 1), 1024)
     row = torch.ones(1024)
-    calls = {"sum": data.sum, "mv": lambda: data.mv(row), "max": data.numpy().max}
+    calls: dict[str, Call] = {"sum": data.sum, "mv": lambda: data.mv(row), "max": data.numpy().max}
     return data.nbytes / min(min(times) for times in samples(calls, rounds).values())

@@ -91,6 +91,7 @@ class Convolutions(nn.Sequential):
     def whole(self) -> nn.Module:
         """The same layers as a model of whole signals, for the streaming recipe."""
         stack = nn.Sequential()
+        layer: Any
         for layer in self:
             padding = nn.ConstantPad1d((layer.past.shape[2], 0), 0.0)
             stack.extend([padding, layer.convolution, nn.ReLU()])

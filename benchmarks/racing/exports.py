@@ -24,7 +24,7 @@ def export(contestant: Contestant, course: Course, folder: Path) -> dict[str, fl
     """Fills the folder. The record is written last, so a folder that has one is complete."""
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
-    record = {}
+    record: dict[str, float] = {}
     if contestant.family != "eager":
         exporter = contestant.module("export")
         start = cpu_seconds()

@@ -18,7 +18,7 @@ def export(course: Course, folder: Path, *, kind: str) -> None:
     writer = gguf.GGUFWriter(plain, "llama")
     _add_sizes(writer, model.config)
     _add_tokenizer(writer, AutoTokenizer.from_pretrained(course.model))
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, model.config.num_hidden_layers)
+    names: Any = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, model.config.num_hidden_layers)
     for name, weight in model.named_parameters():
         if name.endswith(("q_proj.weight", "k_proj.weight")):
             # transformers rotates the two halves of a head, and llama.cpp rotates neighbours.

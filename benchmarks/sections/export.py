@@ -1,5 +1,6 @@
 """Export time, against the number of layers and of methods."""
 
+import functools
 import statistics
 import time
 from collections.abc import Callable
@@ -80,8 +81,15 @@ def _stock(layers: int, methods: int) -> bytes:
     return programs.stock_lowered(exported, xnnpack=True, reinplace=False).buffer
 
 
+@functools.cache
+def _warm_stock() -> None:
+    """The first export in a process also imports much of the exporter."""
+    _stock(1, 1)
+
+
 def _stock_seconds(layers: int, methods: int, settings: Settings) -> float:
     path = programs.stock_folder(settings) / f"export-{layers}-{methods}.txt"
     if not path.exists():
+        _warm_stock()
         path.write_text(str(_seconds(_stock, layers, methods)))
     return float(path.read_text())
