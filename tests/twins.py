@@ -1,0 +1,104 @@
+"""A module in eager beside its exported program, compared after every call."""
+
+import copy
+import tempfile
+import types
+from pathlib import Path
+
+import pytest
+import torch
+from executorch.exir import schema
+from executorch.exir._serialize._program import deserialize_pte_binary
+from torch import nn
+from torch.utils import _pytree as pytree
+
+import multientry
+
+BACKENDS = ["portable", "xnnpack"]
+
+
+def module(**members):
+    """Tensors become buffers, and anything else an attribute."""
+    result = nn.Module()
+    for name, member in members.items():
+        if type(member) is torch.Tensor:
+            result.register_buffer(name, member)
+        else:
+            setattr(result, name, member)
+    return result.eval()
+
+
+def fresh(tree):
+    return pytree.tree_map_only(torch.Tensor, torch.clone, tree)
+
+
+class Twins:
+    """Each method is a function of (s, *args), or a tuple of one, its example and dynamic shapes."""
+
+    def __init__(self, model, backend="xnnpack", state="shared", **methods):
+        self.eager, self.functions = copy.deepcopy(model), {}
+        builder = multientry.Builder(model)
+        for name, declared in methods.items():
+            function, example, shapes = (*_as_tuple(declared), (), None)[:3]
+            builder.method(function, example=example, dynamic_shapes=shapes or None, name=name)
+            self.functions[name] = types.MethodType(function, self.eager)
+        self.program = builder.export(backend, state)
+        self._folder = tempfile.TemporaryDirectory()
+        self.path = Path(self._folder.name, "model.pte")
+        self.program.save(self.path)
+        self.session = multientry.load(self.path)
+
+    def call(self, name, *args, **kwargs):
+        ours, theirs = fresh((args, kwargs)), fresh((args, kwargs))
+        with torch.no_grad():
+            expected = self.functions[name](*theirs[0], **theirs[1])
+        actual = self.session.call(name, *ours[0], **ours[1])
+        assert_same((actual, ours), (expected, theirs))
+        self.assert_same_state()
+        return actual
+
+    def refuse(self, name, *args, match="refused the call"):
+        """Both reject the call, and the session's state stays as it was."""
+        spare = types.MethodType(self.functions[name].__func__, copy.deepcopy(self.eager))
+        with pytest.raises((IndexError, RuntimeError, AssertionError, ArithmeticError, ValueError)):
+            spare(*fresh(args))
+        with pytest.raises(multientry.Error, match=match):
+            self.session.call(name, *fresh(args))
+        self.assert_same_state()
+
+    def assert_same_state(self):
+        for name in self.session.state:
+            expected = self.eager
+            for step in name.split("."):
+                expected = expected[int(step)] if step.isdigit() else getattr(expected, step)
+            assert_same(self.session.state[name], expected.detach())
+
+    def cost(self, name):
+        return self.program.costs[name]
+
+    def plan(self, name):
+        program = deserialize_pte_binary(self.path.read_bytes()).program
+        return next(plan for plan in program.execution_plan if plan.name == name)
+
+    def kernels(self, name):
+        """The kernel calls of a method that touch tensors' contents, by the operator's name."""
+        plan = self.plan(name)
+        calls = (instruction.instr_args for instruction in plan.chains[0].instructions)
+        named = ((plan.operators[c.op_index].name, c) for c in calls if isinstance(c, schema.KernelCall))
+        return [(name.removeprefix("aten::"), c) for name, c in named if name.startswith("aten::")]
+
+
+def assert_same(actual, expected):
+    ours, theirs = pytree.tree_flatten(actual), pytree.tree_flatten(expected)
+    assert len(ours[0]) == len(theirs[0])
+    for one, other in zip(ours[0], theirs[0], strict=True):
+        if torch.is_tensor(other) and other.dtype == torch.float32:
+            torch.testing.assert_close(one, other, rtol=1e-4, atol=1e-5, equal_nan=True)
+        elif torch.is_tensor(other) or isinstance(other, float):
+            torch.testing.assert_close(one, other, equal_nan=True)
+        else:
+            assert (type(one), one) == (type(other), other)
+
+
+def _as_tuple(declared):
+    return declared if isinstance(declared, tuple) else (declared,)
