@@ -45,9 +45,7 @@ def steps_of(plan: Plan, kept: Iterable[int] = ()) -> list[Step]:
 
     `kept` numbers tensors in scratch that hold a value when the call starts.
     """
-    mentions = Counter(_flat(plan, plan.inputs + plan.outputs))
-    for instruction in plan.instructions:
-        mentions.update(_flat(plan, instruction.args))
+    mentions = _mentions(plan)
     computed = {i.args[-1] for i in plan.instructions if _gives_number(i)} | set(plan.inputs)
     roots: dict[int, int] = {}
     filled = {*plan.inputs, *kept}
@@ -67,7 +65,7 @@ def steps_of(plan: Plan, kept: Iterable[int] = ()) -> list[Step]:
         args = _flat(plan, instruction.args)
         # A blank tensor that nothing else mentions is no result: it is an input that was not made.
         last = len(args) - 1 if instruction.kind == "delegate" else len(args)
-        reads = [index for index in args[:last] if is_blank(index) and mentions[index] == 1]
+        reads = [i for i in args[:last] if is_blank(i) and mentions[roots.get(i, i)] == 1]
         results = [at for at, index in enumerate(args) if is_blank(index) and index not in reads]
         if instruction.kind == "delegate":
             results = list(range(min([*results, max(last, 0)]), len(args)))
@@ -100,6 +98,20 @@ def steps_of(plan: Plan, kept: Iterable[int] = ()) -> list[Step]:
         filled.update(step.uses)
         steps.append(step)
     return [*steps, Step("the caller", reads=rooted(_flat(plan, plan.outputs)))]
+
+
+def _mentions(plan: Plan) -> Counter[int]:
+    """How often each value is used, itself or through a view."""
+    mentions: Counter[int] = Counter()
+    roots: dict[int, int] = {}
+    for instruction in plan.instructions:
+        args = [roots.get(index, index) for index in _flat(plan, instruction.args)]
+        if instruction.name == VIEW and args:
+            roots[instruction.args[-1]] = args[0]
+        else:
+            mentions.update(args)
+    mentions.update(roots.get(index, index) for index in _flat(plan, plan.inputs + plan.outputs))
+    return mentions
 
 
 def _stock_effects(plan: Plan, instruction: Instruction) -> tuple[list[int], list[int]]:

@@ -29,29 +29,30 @@ def peek(s):
     return s.total.sin() + s.rows.sum(0)
 
 
+# Each cumsum, and each late use of x, keeps two results from sharing one tensor.
 def step(s, x):
     early = x.sin()
-    late = x.cos().exp()
-    s.total.add_(early * late)
+    s.total.add_(x.cos().cumsum(0) * early * x)
     return s.total.tanh() + early
 
 
 def viewed(s, x):
     early = x.sin().view(2, 4)
-    return x.cos().exp().view(2, 4) @ early.t()
+    return (x.cos().cumsum(0) * x).view(2, 4) @ early.t()
 
 
 def branch(s, x, flag):
     early = x.sin()
-    chosen = torch.cond(flag, lambda: x.cos().exp() + x, lambda: x.tanh().abs() - x)
+    chosen = torch.cond(flag, lambda: x.cos().cumsum(0) + x, lambda: x.tanh().cumsum(0) - x)
     return early + chosen
 
 
 def loop(s, x):
     early = x.sin()
 
+    # Only the next round reads `early` after the cosine is written.
     def body(i, y):
-        return i + 1, (y * early).cos().exp() / 3
+        return i + 1, (y * early).cumsum(0).flip(0).cos().cumsum(0) / 9
 
     return torch.while_loop(lambda i, y: i < 3, body, (torch.zeros((), dtype=torch.int64), x))[1]
 
@@ -215,7 +216,7 @@ def test_a_write_over_the_number_of_the_failed_check_is_found(state):
 
 @both_layouts
 @pytest.mark.parametrize(
-    "method, kernel", [("step", "sin"), ("viewed", "sin"), ("branch", "tanh"), ("loop", "cos")]
+    "method, kernel", [("step", "sin"), ("viewed", "sin"), ("branch", "tanh"), ("loop", "flip")]
 )
 def test_a_read_of_a_value_that_was_never_written_is_found(state, method, kernel):
     draft = Draft(good(state), method)
