@@ -61,7 +61,7 @@ class Node:
     """A call. `args` follow the operator's schema, and may leave out trailing defaults.
 
     The first results are the next versions of the arguments that `overwrites` numbers.
-    A node with a `check` exists to fail on bad input.
+    A node with a `check` exists to fail on bad input. `turns` bounds a loop's, where that is known.
     """
 
     op: Any
@@ -71,6 +71,7 @@ class Node:
     blocks: tuple["Block", ...] = ()
     overwrites: tuple[int, ...] = ()
     check: Check | None = None
+    turns: int = 1
 
     @property
     def result(self) -> Any:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+import sympy
 import torch
 
 from multientry.lowering.graph import Function, Node, Op, Value
@@ -15,6 +16,10 @@ aten = torch.ops.aten
 def share_repeats(function: Function) -> Function:
     """Where several matrices meet the same one, as grouped heads do, stacks them as its rows."""
     return rewrite(function, _share_repeats)
+
+
+def skip_empty_products(function: Function) -> Function:
+    return rewrite(function, _skip_if_empty)
 
 
 def products_as_kernels(function: Function) -> Function:
@@ -63,12 +68,22 @@ def _as_kernels(writer: Writer, node: Node) -> Sequence[Value] | None:
 
 def _batched(writer: Writer, left: Value, right: Value) -> Value:
     shape = (*left.shape[:2], right.shape[2])
+    return writer.call(aten.bmm.default, left, right, dtype=left.dtype, shape=shape)
 
-    def multiply() -> Value:
-        return writer.call(aten.bmm.default, left, right, dtype=left.dtype, shape=shape)
 
-    if writer.ranges.at_most(1, left.shape[2]):
-        return multiply()
-    # The optimised kernel leaves its result unwritten when there is nothing to add up.
-    has_terms = plain(left.shape[2] > 0) if not isinstance(left.shape[2], int) else False
-    return writer.choose(has_terms, multiply, lambda: writer.full(shape, 0, left.dtype))
+def _skip_if_empty(writer: Writer, node: Node) -> Sequence[Value] | None:
+    """XNNPACK fails on an empty matrix that is no weight, and the kernel leaves a sum of none."""
+    if node.op is not Op.MATMUL:
+        return None
+    left, right, transposed, bias = node.args
+    is_weight = right.data is not None and len(right.shape) == 2
+    sizes = right.shape if is_weight else left.shape + right.shape
+    doubtful = [size for size in sizes if not writer.ranges.at_most(1, size)]
+    if not doubtful:
+        return None
+    product = writer.choose(
+        plain(sympy.And(*(size > 0 for size in doubtful))),
+        lambda: writer.matmul(left, right, transposed),
+        lambda: writer.full(node.result.shape, 0, left.dtype),
+    )
+    return [product if bias is None else writer.pointwise(aten.add.Tensor, product, bias)]

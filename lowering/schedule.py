@@ -19,14 +19,17 @@ def schedule(function: Function) -> Function:
 
 
 def _checks_apart(block: Block) -> Block:
-    """Splits each branch that a later check follows into its checks and its work."""
+    """Splits a branch into its checks and its work, if a write would else come before a check."""
     last = next((node for node in reversed(block.nodes) if node.has_check()), None)
     nodes: list[Node] = []
+    follows_write = False
     for node in block.nodes:
-        if node.op is Op.COND and node is not last and node.has_check() and node.results:
+        is_mixed = node.op is Op.COND and node.has_check() and node.results
+        if is_mixed and (follows_write or node is not last):
             checks = tuple(evolve(branch, results=()) for branch in node.blocks)
             nodes.append(evolve(node, results=(), blocks=checks))
             node = evolve(node, blocks=tuple(map(_unchecked, node.blocks)))
+        follows_write = follows_write or bool(node.overwrites or node.blocks)
         nodes.append(evolve(node, blocks=tuple(map(_checks_apart, node.blocks))))
     return evolve(block, nodes=tuple(nodes))
 

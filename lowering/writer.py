@@ -169,6 +169,32 @@ class Writer:
 
         return self.once((Op.ITEM, value, low, high), define)
 
+    def let(self, number: Number, low: float, high: float) -> Number:
+        """`number` as a symbol of its own, for bounds that its expression does not show."""
+        if isinstance(plain(number), int):
+            return plain(number)
+
+        def define() -> sympy.Symbol:
+            return self.node(Op.LET, [number], [self.ranges.new_symbol(low, high)]).result
+
+        return self.once((Op.LET, number, low, high), define)
+
+    def repeat(
+        self, size: Number, step: int, first: Value, make: Callable[[Value, Number], Value]
+    ) -> Value:
+        """Passes a value through `make(value, turn)` for each turn of `range(0, size, step)`."""
+        turns = -(-self.ranges.upper(size) // step)
+        counter, carried = Value(torch.int64, ()), Value(first.dtype, first.shape)
+        with self.block() as nodes:
+            turn = self.item(counter, 0, turns - 1)
+            made = make(carried, turn)
+            again = self.full((), plain((turn + 1) * step < size), torch.bool)
+            results = (again, self.full((), turn + 1, torch.int64), made)
+        body = Block(tuple(nodes), results, (counter, carried))
+        start = [self.full((), plain(size > 0), torch.bool), self.full((), 0, torch.int64), first]
+        finals = [evolve(counter), evolve(carried)]
+        return self.node(Op.LOOP, start, finals, blocks=(body,), turns=turns).results[1]  # type: ignore[no-any-return]
+
     def choose(self, condition: Any, *makers: Callable[[], Value]) -> Value:
         """What the first of two functions writes if the condition holds, else the second."""
         branches = []

@@ -67,7 +67,7 @@ def _open_length(writer: Writer, mask: Value, closed_rows_are_zero: bool, capaci
     extent = _extent(writer, is_open, True, capacity)
     if extent is None:
         extent = _scanned(writer, is_open, capacity)
-    length = _named(writer, Min(Max(extent, 1), capacity), capacity)
+    length = writer.let(Min(Max(extent, 1), capacity), 1, capacity)
     if mask.dtype == torch.bool and closed_rows_are_zero:
         return length
     # A row with nothing open spreads its weight over the whole capacity.
@@ -77,16 +77,7 @@ def _open_length(writer: Writer, mask: Value, closed_rows_are_zero: bool, capaci
     lacking = writer.pointwise(aten.logical_not.default, rows)
     any_lacking = writer.call(aten.any.default, lacking, dtype=torch.bool, shape=())
     is_lacking = writer.item(writer.cast(any_lacking, torch.int64), 0, 1)
-    return _named(writer, Max(length, is_lacking * capacity), capacity)
-
-
-def _named(writer: Writer, length: Number, capacity: int) -> Number:
-    if isinstance(plain(length), int):
-        return plain(length)
-    return writer.once(
-        (Op.LET, length),
-        lambda: writer.node(Op.LET, [length], [writer.ranges.new_symbol(1, capacity)]).result,
-    )
+    return writer.let(Max(length, is_lacking * capacity), 1, capacity)
 
 
 def _above(writer: Writer, mask: Value, threshold: float) -> Value:

@@ -9,7 +9,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true as certa
 
 from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.capture.regions import Selection, gather, scatter
-from multientry.lowering.capture.rules import rule
+from multientry.lowering.capture.rules import RULES, rule
 from multientry.lowering.capture.views import broadcast_to, describe_dimension, require
 from multientry.lowering.graph import Value
 from multientry.lowering.sizes import Number, shape_of
@@ -212,3 +212,25 @@ def _scattered(x: Tensor, update: Tensor, view: Any, where: tuple[Any, ...]) -> 
         torch._check(own == size, lambda: "the source does not fit the destination")
     part.copy_(update)
     return result
+
+
+def _on_a_copy(pure: Any, in_place: Any) -> None:
+    """A clone is free until it is written, and the `writes` stage may then find it needless."""
+
+    @rule(pure)
+    def write_to_a_copy(recorder: Recorder, x: Tensor, *args: Any) -> Any:
+        return RULES[in_place](recorder, x.clone(), *args)
+
+
+for _pure, _in_place in {
+    aten.index_put.default: aten.index_put_.default,
+    aten._unsafe_index_put.default: aten.index_put_.default,
+    aten.index_copy.default: aten.index_copy_.default,
+    aten.index_add.default: aten.index_add_.default,
+    aten.index_fill.int_Scalar: aten.index_fill_.int_Scalar,
+    aten.index_fill.int_Tensor: aten.index_fill_.int_Tensor,
+    aten.scatter.src: aten.scatter_.src,
+    aten.scatter.value: aten.scatter_.value,
+    aten.scatter_add.default: aten.scatter_add_.default,
+}.items():
+    _on_a_copy(_pure, _in_place)

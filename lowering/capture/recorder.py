@@ -11,8 +11,8 @@ from attrs import frozen
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import _disable_current_modes
 
-from multientry.lowering.capture.regions import Selection, scatter
 from multientry.lowering.capture.sources import Sources
+from multientry.lowering.capture.strided import write_strided
 from multientry.lowering.capture.symbols import Symbols
 from multientry.lowering.evaluate import constant_cone
 from multientry.lowering.graph import Op, Value
@@ -150,7 +150,7 @@ class Recorder:
             like = self.blank(value.dtype, like.shape, like.stride())
         axes = tuple(zip(shape_of(like.shape), map(plain_stride, like.stride()), strict=True))
         order = _storage_order(axes)
-        if not is_contiguous(axes[dim] for dim in order):
+        if 0 not in value.shape and not is_contiguous(axes[dim] for dim in order):
             return self.tensor(value)
         stored = value if is_contiguous(axes) else self.writer.permute(value, order)
         self.writer.once((stored, axes, 0), lambda: self.writer.view(value, shape_of(like.shape)))
@@ -164,7 +164,8 @@ class Recorder:
         if covers and is_contiguous(view.axes[dim] for dim in order):
             version = self.writer.view(self.writer.permute(value, order), base.shape)
         else:
-            version = scatter(self.writer, base, Selection(view.axes, view.offset), value)
+            axes, stored = [view.axes[dim] for dim in order], self.writer.permute(value, order)
+            version = write_strided(self.writer, base, axes, view.offset, stored)
         self.update(view.memory, version)
         if 0 not in view.strides:
             self.writer.once((version, view.axes, view.offset), lambda: value)

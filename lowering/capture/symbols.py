@@ -43,8 +43,10 @@ class Symbols(ShapeEnv):
 
     def dynamic_size(self, name: str, hint: int, low: int, high: float) -> torch.SymInt:
         source = ConstantSource(name)
+        # sympy would simplify `size > 0` to True for a symbol that it takes to be positive.
+        positive = True if low > 0 else None
         symbol = self.create_symbol(
-            hint, source, DimDynamic.DYNAMIC, do_not_specialize_zero_one=True
+            hint, source, DimDynamic.DYNAMIC, positive=positive, do_not_specialize_zero_one=True
         )
         self.var_to_range[symbol] = interval(low, high)
         return self.create_symintnode(symbol, hint=hint)  # type: ignore[return-value]

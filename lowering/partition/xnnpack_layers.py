@@ -23,7 +23,6 @@ _LONGEST_SUM = 8192
 def matmul(graph: Subgraph, node: Node) -> None:
     left, right, transposed, bias = node.args
     shape = node.result.shape
-    need(graph.ranges.at_most(1, left.shape[-1]) and graph.ranges.at_most(1, right.numel))
     packed = None
     if right.data is not None and len(right.shape) == 2:
         packed = bias if bias is not None and bias.data is not None else None

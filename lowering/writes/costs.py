@@ -1,10 +1,10 @@
 """What a placed method reads, writes and copies."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 import torch
 
-from multientry.lowering.graph import Node, Op, Value, values, walk
+from multientry.lowering.graph import Block, Node, Op, Value, values, walk
 from multientry.lowering.writes.placement import Placed
 from multientry.state.reports import Cost
 
@@ -29,9 +29,9 @@ def read(placed: Placed) -> set[Value]:
 
 
 def cost(placed: Placed, state: Collection[Value], scratch: int) -> Cost:
-    """Both sides of a branch count, and one turn of a loop."""
+    """Both sides of a branch count. A loop counts as one turn unless its turns have a bound."""
     nbytes = placed.ranges.nbytes
-    work = [node for node in walk(placed.body) if node.op not in _FREE and node.check is None]
+    work = dict(_work(placed.body, 1))
 
     def written(node: Node) -> int:
         in_state = [result for result in node.results if placed.owner(result) in state]
@@ -46,10 +46,18 @@ def cost(placed: Placed, state: Collection[Value], scratch: int) -> Cost:
         return node.op is Op.COPY or (is_read and placed.owner(node.args[0]) in state)
 
     return Cost(
-        written=sum(map(written, work)),
-        copied=sum(nbytes(node.result) for node in work if is_copy(node)),
+        written=sum(written(node) * times for node, times in work.items()),
+        copied=sum(nbytes(node.result) * times for node, times in work.items() if is_copy(node)),
         scratch=scratch,
         delegated_operators=sum(node.args[0].operators for node in work if node.op is Op.DELEGATE),
         kernel_operators=sum(node.op is not Op.DELEGATE for node in work),
         copies=placed.copies,
     )
+
+
+def _work(block: Block, times: int) -> Iterator[tuple[Node, int]]:
+    for node in block.nodes:
+        if node.op not in _FREE and node.check is None:
+            yield node, times
+        for inner in node.blocks:
+            yield from _work(inner, times * node.turns)

@@ -229,6 +229,6 @@ class _Placer:
     def _finish(
         self, node: Node, args: tuple[Value, ...], blocks: list[Block], tensors: list[Value]
     ) -> None:
-        self.memory.nodes.append(Node(node.op, args, (), node.line, tuple(blocks)))
+        self.memory.nodes.append(evolve(node, args=args, results=(), blocks=tuple(blocks)))
         for result, tensor in zip(node.results, tensors, strict=True):
             self.homes.settle(result, tensor)
