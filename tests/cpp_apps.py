@@ -29,7 +29,7 @@ def build(source, folder, targets=("all",), **variables):
 def shown(*command):
     """What an app printed with `show` of show.h: a list of values for each label."""
     values = {}
-    for line in run(*command).stdout.splitlines():
+    for line in run(*command).stdout.split("\n")[:-1]:
         label, value = json.loads(line)
         values.setdefault(label, []).append(value)
     return values

@@ -37,6 +37,9 @@ def test_every_macro_and_word_of_the_header_can_be_a_name(files, tmp_path):
     rng = random.Random(0)
     pieces = [*"aA_1 .é́ß步\"'\\/*#\0\ud800\u202e", "??/", "Result", "int", "multientry_"]
     noise = ["".join(rng.choices(pieces, k=rng.randint(1, 4))) for _ in range(300)]
+    # A leading underscore is dropped, so a few of those macros stand for the thousands.
+    reserved = rng.sample(sorted(macro for macro in macros if macro.startswith("_")), 50)
+    macros = [*reserved, *sorted(macro for macro in macros if not macro.startswith("_"))]
     names = list(dict.fromkeys([*macros, *words, *noise]))
     number = NumberSpec("int")
 

@@ -244,7 +244,8 @@ void weigh(const std::string& path) {
   if (!model.ok()) return;
   std::vector<Model> forks;
   for (int fork = 0; fork < 8; ++fork) {
-    forks.push_back(std::move(*model->fork()));
+    auto made = model->fork();
+    forks.push_back(std::move(*made));
     forks.back().first(ramp({1, 1024}, fork));
   }
   for (Model& fork : forks) show("second", fork.second());
