@@ -3,9 +3,18 @@
 import functools
 from typing import Any
 
-from executorch.exir.operator.convert import to_out_variant
+import torch
 from executorch.runtime import Runtime
 from torch._ops import OpOverload
+
+_FACTORY_OPTIONS = ("dtype", "layout", "device", "pin_memory")
+_ORDINARY_DTYPES = {
+    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+}
+# These only move elements, whatever their dtype.
+_MOVERS = ("alias_copy", "as_strided_copy", "empty", "index_select", "index_put_", "zeros")
+_FOR_COMPLEX = ("_fft_c2r", "_fft_r2c", "_to_copy", "add", "cat", "mul", "view_as_real_copy")
 
 
 def is_custom(op: Any) -> bool:
@@ -15,10 +24,21 @@ def is_custom(op: Any) -> bool:
 @functools.cache
 def out_variant(op: OpOverload) -> OpOverload | None:
     """The overload that takes its results as arguments, which is the form that kernels have."""
-    try:
-        return to_out_variant(op)[0]  # type: ignore[no-any-return]
-    except (RuntimeError, AssertionError):
-        return None
+    overloads = (getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads())
+    variants = (o for o in overloads if any(argument.is_out for argument in o._schema.arguments))
+    return next((variant for variant in variants if inputs(variant) == inputs(op)), None)
+
+
+def inputs(op: OpOverload) -> list[str]:
+    """What an operator has in common with its in-place and `out=` forms."""
+    ignored = () if is_custom(op) else _FACTORY_OPTIONS
+    return [str(a.type) for a in op._schema.arguments if not a.is_out and a.name not in ignored]
+
+
+def takes(op: OpOverload, dtype: torch.dtype) -> bool:
+    if dtype in _ORDINARY_DTYPES or is_custom(op) or op._opname in _MOVERS:
+        return True
+    return dtype in (torch.complex64, torch.complex128) and op._opname in _FOR_COMPLEX
 
 
 @functools.cache
@@ -36,6 +56,13 @@ def positional(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     """Every argument of a call, in the order of the schema."""
     rest = op._schema.arguments[len(args) :]
     return [*args, *(kwargs.get(argument.name, argument.default_value) for argument in rest)]
+
+
+def call_with(op: OpOverload, args: list[Any]) -> Any:
+    """Calls an operator with the arguments that `positional` gives."""
+    given = list(zip(op._schema.arguments, args, strict=True))
+    keywords = {argument.name: arg for argument, arg in given if argument.kwarg_only}
+    return op(*args[: len(args) - len(keywords)], **keywords)
 
 
 def by_name(op: OpOverload, args: tuple[Any, ...]) -> dict[str, Any]:

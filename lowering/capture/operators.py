@@ -13,7 +13,7 @@ from multientry.lowering.capture.elementwise import pointwise, refuse_smearing, 
 from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.capture.views import require
 from multientry.lowering.graph import Op, Value
-from multientry.lowering.kernels import by_name, has_kernel, is_custom, positional
+from multientry.lowering.kernels import by_name, call_with, has_kernel, inputs, is_custom, positional
 from multientry.lowering.sizes import plain, shape_of
 from multientry.state.errors import Error
 
@@ -106,12 +106,6 @@ def _write(recorder: Recorder, op: OpOverload, args: tuple[Any, ...], kwargs: An
 
 def _sibling(op: OpOverload, name: str) -> OpOverload | None:
     """The overload of the operator `name` that takes the same inputs and writes to none."""
-
-    def inputs(other: OpOverload) -> list[str]:
-        factory = ("dtype", "layout", "device", "pin_memory")
-        arguments = other._schema.arguments
-        return [str(a.type) for a in arguments if not a.is_out and a.name not in factory]
-
     packet = getattr(aten, name, None)
     overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
     return next(
@@ -133,6 +127,12 @@ def _kernel(recorder: Recorder, op: OpOverload, args: list[Any], like: Any) -> A
     if "dtype" in named and "self" in named:
         # Sums of ints and bools accumulate in the result's dtype.
         named["self"], named["dtype"] = writer.cast(named["self"], wide(likes[0].dtype)), None
+    if "dim" in named and getattr(named.get("self"), "shape", None) == ():
+        # Eager lets a 0-dim tensor stand for one of one element, which ends some kernels' process.
+        result = call_with(op, [args[0].view(1), *args[1:]])
+        return pytree.tree_map(lambda x: x.view(()), result)
+    if all(0 in shape_of(x.shape) for x in likes):
+        return pytree.tree_map(lambda x: torch.zeros(x.shape, dtype=x.dtype), like)
     operands = tuple(named.values())
 
     def call() -> list[Value]:

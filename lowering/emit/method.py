@@ -6,14 +6,15 @@ from typing import Any
 import sympy
 import torch
 from executorch.exir import schema
+from executorch.exir.passes import dim_order_ops_registry  # noqa: F401  (defines the operators)
 from executorch.exir.tensor import scalar_type_enum
 
 from multientry.lowering.emit.code import Code
 from multientry.lowering.emit.expressions import Expressions
 from multientry.lowering.emit.segments import Segments
 from multientry.lowering.emit.tensors import Tensors, failed_check
-from multientry.lowering.graph import Block, Delegate, Node, Op, Value, walk
-from multientry.lowering.kernels import by_name, out_variant
+from multientry.lowering.graph import Block, Delegate, Node, Op, Value, values, walk
+from multientry.lowering.kernels import by_name, out_variant, takes
 from multientry.lowering.plan import Plan
 from multientry.lowering.writes.placement import Placed
 from multientry.state import layout
@@ -147,6 +148,14 @@ class _Emitter:
         """A kernel takes its arguments, then the tensors for its results, then its return value."""
         variant = op if op is aten.index_put_.default else out_variant(op) or op
         given = by_name(op, args)
+        for tensor in values((args, results)):
+            if not takes(op, tensor.dtype):
+                raise Error(
+                    f"It needs {op} on {tensor.dtype}, for which ExecuTorch has no kernel.\n"
+                    "Use another dtype."
+                )
+        if op is aten._to_copy.default and results[0].dtype.is_complex:
+            variant = torch.ops.dim_order_ops._to_dim_order_copy.out
         made = list(map(self.operand, results[len(overwrites) :] or results))
         outs = [argument for argument in variant._schema.arguments if argument.is_out]
         returned = made[0] if len(made) == 1 else self.code.add(schema.TensorList(made))
