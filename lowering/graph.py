@@ -6,6 +6,7 @@ operand's next version, and the `writes` stage decides where versions live.
 """
 
 import enum
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -79,7 +80,14 @@ class Node:
 
     def reads(self) -> list[Any]:
         """The values and symbols that the node needs from its own block or further out."""
+        return self._reads
+
+    @functools.cached_property
+    def _reads(self) -> list[Any]:
         found = list(operands(self.args[1:] if self.op is Op.STORE else self.args))
+        if self.op is not Op.SIZE:
+            # A later stage may need an operand's sizes to spell the node another way.
+            found += operands(tuple(value.shape for value in values(tuple(found))))
         for block in self.blocks:
             found.extend(block.captures())
         return found

@@ -7,7 +7,7 @@ from typing import Any
 
 import sympy
 import torch
-from torch.utils._sympy.functions import Max
+from torch.utils._sympy.functions import Max, Min
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 # An int, or a sympy expression. sympy is untyped.
@@ -31,15 +31,27 @@ def shape_of(sizes: Iterable[Any]) -> Shape:
 
 
 def stride_of(stride: Any) -> Number:
-    """PyTorch writes strides with `max(1, size)`, which differs only where there is no element."""
+    """PyTorch guards strides against empty sizes, which matters only where there is no element."""
     stride = plain(stride)
-    if isinstance(stride, int):
-        return stride
-    return plain(stride.replace(lambda e: e.func is Max and e.args[0] == 1, _without_floor))
+    return stride if isinstance(stride, int) else _unguarded(stride)
 
 
-def _without_floor(maximum: sympy.Expr) -> sympy.Expr:
-    return Max(*maximum.args[1:])
+@functools.lru_cache(maxsize=4096)
+def _unguarded(stride: sympy.Expr) -> Number:
+    def simplified(extreme: sympy.Expr) -> sympy.Expr:
+        if extreme.func is Max and extreme.args[0] == 1:
+            return Max(*extreme.args[1:])
+        filled = Ranges(dict.fromkeys(extreme.free_symbols, interval(1, math.inf)))
+        factors = (factor for arg in extreme.args for factor in sympy.Mul.make_args(arg))
+        if not all(factor.is_Symbol or factor.is_positive for factor in factors):
+            return extreme
+        for arg in extreme.args:
+            pairs = ((arg, other) if extreme.func is Min else (other, arg) for other in extreme.args)
+            if all(filled.at_most(*pair) for pair in pairs):
+                return arg
+        return extreme
+
+    return plain(stride.replace(lambda part: part.func in (Max, Min), simplified))
 
 
 def dense_strides(shape: Sequence[Number]) -> Shape:

@@ -8,6 +8,7 @@ import torch
 from torch._dynamo.source import ConstantSource
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
+from multientry.lowering.capture.dimensions import Dimension
 from multientry.lowering.capture.lines import current_line
 from multientry.lowering.sizes import Ranges, interval, plain
 from multientry.lowering.writer import Writer
@@ -41,10 +42,10 @@ class Symbols(ShapeEnv):
         # What a check proves in a branch does not hold for the symbols from outside it.
         self.outer_symbols: frozenset[sympy.Symbol] = frozenset()
 
-    def dynamic_size(self, name: str, hint: int, low: int, high: float) -> torch.SymInt:
-        source = ConstantSource(name)
-        # sympy would simplify `size > 0` to True for a symbol that it takes to be positive.
-        positive = True if low > 0 else None
+    def dynamic_size(self, dimension: Dimension, hint: int, low: int, high: float) -> torch.SymInt:
+        source = ConstantSource(dimension.name)
+        # sympy simplifies `size > 0` to True for a positive symbol, and all traces share this one.
+        positive = True if dimension.low > 0 else None
         symbol = self.create_symbol(
             hint, source, DimDynamic.DYNAMIC, positive=positive, do_not_specialize_zero_one=True
         )

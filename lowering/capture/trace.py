@@ -21,7 +21,7 @@ from multientry.lowering.graph import Node, Value
 from multientry.lowering.sizes import Ranges, plain, shape_of
 from multientry.lowering.trees import describe, flatten, map_leaves
 from multientry.state.errors import Error
-from multientry.state.signature import NUMBER_DTYPES, Spec
+from multientry.state.signature import NUMBER_DTYPES, Spec, leaves
 
 # The least and the greatest value of each dimension.
 Box = Mapping[Dimension, tuple[int, Any]]
@@ -73,6 +73,8 @@ def trace(subject: Subject, box: Box, fixed: Mapping[int, Any], first_symbol: in
     dimensions = {dimension: plain(size) for dimension, size in sizes.items()}
     inputs: dict[int, Value] = {}
     stand_ins: list[Any] = []
+    examples = subject.method.arguments()
+    paths = [path for name, x in examples.items() for path, _ in leaves(describe(x, name), name)]
 
     def stand_in(leaf: Any) -> Any:
         position = len(stand_ins)
@@ -90,12 +92,12 @@ def trace(subject: Subject, box: Box, fixed: Mapping[int, Any], first_symbol: in
             )
             leaf = fixed.get(position, number)
             if position in fixed:
-                message = f"an argument is not {leaf!r}, the value that it was fixed at"
+                message = f"{paths[position]} is not {leaf!r}, the value that it was fixed at"
                 symbols.writer.require(sympy.Eq(_expr(number), sympy.sympify(leaf * 1)), message)
         stand_ins.append(leaf)
         return leaf
 
-    arguments = map_leaves(stand_in, subject.method.arguments())
+    arguments = map_leaves(stand_in, examples)
     given = map_leaves(lambda leaf: leaf, arguments)
     starts = {p: recorder.view_of(x) for p, x in enumerate(stand_ins) if torch.is_tensor(x)}
 
@@ -152,7 +154,7 @@ def _size(symbols: Symbols, dimension: Dimension, low: int, high: Any) -> Any:
         return low
     # PyTorch's questions about a size get the answers of this hint, so it avoids 0 and 1.
     hint = min(max(dimension.example, low, 2), high)
-    return symbols.dynamic_size(dimension.name, hint, low, high)
+    return symbols.dynamic_size(dimension, hint, low, high)
 
 
 def _expr(number: Any) -> sympy.Symbol:
