@@ -8,7 +8,7 @@ import torch
 from attrs import evolve
 from torch.utils._sympy import functions
 
-from multientry.lowering.graph import Function, Node, Op
+from multientry.lowering.graph import Function, Node, Op, Value
 from multientry.lowering.sizes import plain
 from multientry.lowering.writer import Writer, rewrite
 
@@ -42,6 +42,32 @@ def lower_numbers(function: Function) -> Function:
     )
 
 
+def integer_power(writer: Writer, base: Value, exponent: Value) -> Value:
+    """For int64 tensors of one shape. The kernel goes through a double, which holds only 53 bits."""
+
+    def call(op: Any, *args: Any, dtype: torch.dtype | None = None) -> Value:
+        return writer.pointwise(op, *args, dtype=dtype)
+
+    def where(condition: Value, if_true: Value, if_false: Value) -> Value:
+        return call(aten.where.self, writer.cast(condition, torch.bool), if_true, if_false)
+
+    # Past 63, and below 0, only the powers of 0, 1 and -1 are whole numbers that fit.
+    is_odd = call(aten.bitwise_and.Scalar, exponent, 1)
+    is_negative = call(aten.lt.Scalar, exponent, 0, dtype=torch.bool)
+    is_far = call(
+        aten.logical_or.default, is_negative, call(aten.gt.Scalar, exponent, 63, dtype=torch.bool)
+    )
+    bits = where(is_far, call(aten.add.Scalar, is_odd, 64), exponent)
+    is_large = call(aten.ne.Scalar, call(aten.abs.default, base), 1, dtype=torch.bool)
+    vanishes = call(aten.logical_and.default, is_negative, is_large)
+    result = writer.cast(call(aten.logical_not.default, vanishes), torch.int64)
+    for bit in range(7):
+        is_set = call(aten.bitwise_and.Scalar, bits, 1 << bit)
+        result = where(is_set, call(aten.mul.Tensor, result, base), result)
+        base = call(aten.mul.Tensor, base, base)
+    return result
+
+
 def _rule(writer: Writer, node: Node) -> Sequence[Any]:
     return writer.add(evolve(node, args=_lowered(writer, node.args))).results
 
@@ -58,6 +84,8 @@ def _lowered(writer: Writer, arg: Any) -> Any:
     if op is None:
         return arg if tuple(parts) == arg.args else arg.func(*parts)
     dtype = torch.int64 if arg.is_integer else torch.float64
-    result = writer.pointwise(op, *(writer.full((), plain(part), dtype) for part in parts))
+    tensors = [writer.full((), plain(part), dtype) for part in parts]
+    is_whole_power = op is aten.pow.Tensor_Tensor and arg.is_integer
+    result = integer_power(writer, *tensors) if is_whole_power else writer.pointwise(op, *tensors)
     symbol = sympy.Dummy(integer=True) if arg.is_integer else sympy.Dummy()
     return writer.once((arg,), lambda: writer.node(Op.ITEM, [result], [symbol]).result)

@@ -211,6 +211,8 @@ def remainder(recorder: Recorder, x: Any, divisor: Any) -> Tensor:
 @rule(aten.pow.Tensor_Scalar)
 def power(recorder: Recorder, x: Tensor, exponent: Any) -> Any:
     """Eager multiplies for these too, and delegates can."""
+    if not torch.result_type(x, exponent).is_floating_point:
+        return x * x if certain(exponent == 2) else x ** torch.full((), exponent)
     if x.dtype != torch.float32 or not isinstance(exponent, int | float):
         return NotImplemented
     shortcuts = {2: lambda: x * x, 3: lambda: x * x * x, 0.5: x.sqrt, -0.5: x.rsqrt}

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true as certain
 
 from multientry.lowering.capture.elementwise import wide
+from multientry.lowering.capture.pooling import convolve_volumes
 from multientry.lowering.capture.recorder import Recorder, View
 from multientry.lowering.capture.rules import rule
 from multientry.lowering.capture.views import require
@@ -130,6 +131,8 @@ def convolution(recorder: Recorder, x: Tensor, weight: Tensor, bias: Any, *optio
         for option in (stride, padding, dilation, extra)
     )
     options = (stride, padding, dilation, transposed, extra, groups)
+    if rank == 3:
+        return convolve_volumes(x, weight, bias, *options)
     if all(isinstance(size, int) for size in x.shape):
         like = recorder.fake_call(aten.convolution.default, x, weight, bias, *options)
     else:  # PyTorch would branch on the sizes, to choose among its own kernels.

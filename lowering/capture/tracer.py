@@ -16,11 +16,16 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from multientry.lowering.capture import (  # noqa: F401  (these fill RULES)
+    arithmetic,
     control,
     elementwise,
     indexing,
     layers,
+    linalg,
+    pooling,
     recurrent,
+    reductions,
+    sorting,
     subscripts,
     views,
 )

@@ -1,0 +1,143 @@
+"""Pooling and convolution in any number of dimensions, from kernels that know only two."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from multientry.lowering.capture.elementwise import wide
+from multientry.lowering.capture.operators import record
+from multientry.lowering.capture.recorder import Recorder
+from multientry.lowering.capture.rules import rule
+from multientry.lowering.capture.sorting import pick
+
+aten = torch.ops.aten
+
+
+def _each(rank: int, kernel: Any, stride: Any, *others: Any) -> list[list[Any]]:
+    """The options with an entry for every dimension."""
+    lists = ([o] if isinstance(o, int) else list(o) for o in (kernel, stride or kernel, *others))
+    return [option * rank if len(option) == 1 else option for option in lists]
+
+
+def _largest(recorder: Recorder, x: Tensor, windows: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """The maxima and their flat places. Each of the last dimensions has a table of windows."""
+    space = x.shape[-len(windows) :]
+    places = torch.arange(math.prod(space)).view(space).expand(x.shape)
+    # The last dimension goes first, so that a tie goes to the earliest place.
+    for dim, table in reversed(list(enumerate(windows, x.dim() - len(windows)))):
+        x, places = (
+            record(recorder, aten.index_select.default, (part, dim, table.flatten()), {}).view(
+                *part.shape[:dim], *table.shape, *part.shape[dim + 1 :]
+            )
+            for part in (x, places)
+        )
+        x, best = x.max(dim + 1)
+        places = pick(recorder, places, dim + 1, best.unsqueeze(dim + 1)).squeeze(dim + 1)
+    return x, places
+
+
+def _max_pool(op: Any, rank: int, recorder: Recorder, x: Tensor, *options: Any) -> Any:
+    like, _ = recorder.fake_call(op, x, *options)
+    windows = []
+    for size, count, kernel, stride, padding, dilation in zip(
+        x.shape[-rank:], like.shape[-rank:], *_each(rank, *options[:4]), strict=True
+    ):
+        start = (torch.arange(count) * stride - padding).unsqueeze(1)
+        taps = start + torch.arange(kernel) * dilation
+        # A tap in the padding repeats the window's first element.
+        first = torch.where(start < 0, start % dilation, start).clamp(max=size - 1)
+        windows.append(torch.where((taps < 0) | (taps >= size), first, taps))
+    return _largest(recorder, x, windows)
+
+
+@rule(aten.max_pool2d_with_indices.default)
+def max_pool2d_with_indices(recorder: Recorder, *args: Any) -> Any:
+    return _max_pool(aten.max_pool2d_with_indices.default, 2, recorder, *args)
+
+
+@rule(aten.max_pool3d_with_indices.default)
+def max_pool3d_with_indices(recorder: Recorder, *args: Any) -> Any:
+    return _max_pool(aten.max_pool3d_with_indices.default, 3, recorder, *args)
+
+
+@rule(aten.max_pool2d.default)
+def max_pool2d(recorder: Recorder, x: Tensor, *options: Any) -> Any:
+    """In one node, which a delegate can take as nothing reads its indices."""
+    if x.dim() == 3:
+        return max_pool2d(recorder, x.unsqueeze(0), *options).squeeze(0)
+    args = (x, *_each(2, *options[:4]), options[4])
+    return record(recorder, aten.max_pool2d_with_indices.default, args, {})[0]
+
+
+@rule(aten.max_pool1d.default)
+def max_pool1d(recorder: Recorder, x: Tensor, *options: Any) -> Any:
+    flat = [[n, *o] for n, o in zip((1, 1, 0, 1), _each(1, *options[:4]), strict=True)]
+    return max_pool2d(recorder, x.unsqueeze(-2), *flat, options[4]).squeeze(-2)
+
+
+@rule(aten.adaptive_max_pool2d.default, aten.adaptive_max_pool3d.default)
+def adaptive_max_pool(recorder: Recorder, x: Tensor, counts: Any) -> Any:
+    windows = []
+    for size, count in zip(x.shape[-len(counts) :], counts, strict=True):
+        number = torch.arange(count).unsqueeze(1)
+        last = ((number + 1) * size - 1) // count
+        taps = number * size // count + torch.arange((size + count - 1) // count + 1)
+        windows.append(torch.minimum(taps, last))
+    return _largest(recorder, x, windows)
+
+
+def _in_two_passes(x: Tensor, over_planes: Any, over_depth: Any) -> Tensor:
+    planes = over_planes(x.to(wide(x.dtype)).flatten(0, -4))
+    result = over_depth(planes.flatten(-2))
+    return result.view(*x.shape[:-3], result.shape[-2], *planes.shape[-2:]).to(x.dtype)  # type: ignore[no-any-return]
+
+
+@rule(aten.avg_pool3d.default)
+def avg_pool3d(recorder: Recorder, x: Tensor, *options: Any) -> Tensor:
+    kernel, stride, padding = _each(3, *options[:3])
+    flags, divisor = options[3:5], options[5]
+    return _in_two_passes(
+        x,
+        lambda y: functional.avg_pool2d(y, kernel[1:], stride[1:], padding[1:], *flags, divisor),
+        lambda y: functional.avg_pool2d(
+            y, (kernel[0], 1), (stride[0], 1), (padding[0], 0), *flags, divisor and 1
+        ),
+    )
+
+
+@rule(aten._adaptive_avg_pool3d.default)
+def adaptive_avg_pool3d(recorder: Recorder, x: Tensor, counts: Any) -> Tensor:
+    return _in_two_passes(
+        x,
+        lambda y: aten._adaptive_avg_pool2d(y, counts[1:]),
+        lambda y: aten._adaptive_avg_pool2d(y, (counts[0], y.shape[-1])),
+    )
+
+
+def convolve_volumes(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
+    """A 3-D convolution as a 2-D one that has the kernel's depth among its channels."""
+    stride, padding, dilation, transposed, extra, groups = options
+    planar = (stride[1:], padding[1:], dilation[1:], transposed, extra[1:], groups)
+    batch, taps = x.shape[0], weight.shape[2]
+    reach = dilation[0] * (taps - 1) + 1
+    if not transposed:
+        padded = functional.pad(x, (0, 0, 0, 0, padding[0], padding[0]))
+        windows = padded.unfold(2, reach, stride[0])[..., :: dilation[0]].permute(0, 2, 1, 5, 3, 4)
+        planes = torch.convolution(
+            windows.flatten(0, 1).flatten(1, 2), weight.flatten(1, 2), bias, *planar
+        )
+        return planes.unflatten(0, windows.shape[:2]).transpose(1, 2).contiguous()
+    dtype, depth, channels = x.dtype, x.shape[2], weight.shape[1] * groups
+    x, weight = x.to(wide(dtype)), weight.to(wide(dtype))
+    planes = torch.convolution(x.transpose(1, 2).flatten(0, 1), weight.flatten(1, 2), None, *planar)
+    parts = planes.reshape(batch, depth, channels, taps, *planes.shape[2:]).transpose(1, 2)
+    lands = torch.arange(depth).unsqueeze(1) * stride[0] + torch.arange(taps) * dilation[0]
+    length = (depth - 1) * stride[0] + reach + extra[0]
+    whole = planes.new_zeros(batch, channels, length, *planes.shape[2:])
+    whole.index_add_(2, lands.flatten(), parts.flatten(2, 3))
+    result = whole.narrow(2, padding[0], length - 2 * padding[0])
+    return (result if bias is None else result + bias.view(-1, 1, 1, 1)).to(dtype).contiguous()

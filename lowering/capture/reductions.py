@@ -1,0 +1,191 @@
+"""Sums, running totals and normalisation, with the precision that eager has."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._prims_common import canonicalize_dim
+
+from multientry.lowering.capture.elementwise import wide
+from multientry.lowering.capture.operators import record
+from multientry.lowering.capture.recorder import Recorder
+from multientry.lowering.capture.rules import rule
+from multientry.lowering.capture.views import require
+from multientry.lowering.sizes import shape_of
+from multientry.state import limits
+
+aten = torch.ops.aten
+# Kernels add terms one after another, so past this many a float32 total drifts from eager's.
+_LONGEST_FLOAT_SUM = 8192
+
+Combine = Callable[[Sequence[Tensor], Sequence[Tensor]], Sequence[Tensor]]
+
+
+def _reduced_dims(x: Tensor, dims: Any) -> list[int]:
+    return sorted(canonicalize_dim(x.dim(), dim) for dim in dims) if dims else list(range(x.dim()))
+
+
+def _total(op: Any, recorder: Recorder, x: Tensor, dims: Any, keep: bool, dtype: Any) -> Any:
+    like = recorder.fake_call(op, x, dims, keep, dtype=dtype)
+    if x.dim() == 0 or wide(like.dtype) != torch.float32:
+        return NotImplemented
+    writer, dims = recorder.writer, _reduced_dims(x, dims)
+    if writer.ranges.upper(math.prod(x.shape[dim] for dim in dims)) <= _LONGEST_FLOAT_SUM:
+        return NotImplemented
+    args = (recorder.read(x.to(like.dtype)), tuple(dims), keep, torch.float64)
+    total = writer.call(op, *args, dtype=torch.float64, shape=shape_of(like.shape))
+    return recorder.tensor(writer.cast(total, like.dtype))
+
+
+@rule(aten.sum.dim_IntList)
+def sum_(recorder: Recorder, *args: Any) -> Any:
+    return _total(aten.sum.dim_IntList, recorder, *args)
+
+
+@rule(aten.mean.dim)
+def mean(recorder: Recorder, *args: Any) -> Any:
+    return _total(aten.mean.dim, recorder, *args)
+
+
+@rule(aten.mean.default)
+def mean_of_all(recorder: Recorder, x: Tensor, dtype: Any) -> Tensor:
+    return x.mean(list(range(x.dim())), dtype=dtype)
+
+
+@rule(aten.var_mean.correction)
+def var_mean(recorder: Recorder, x: Tensor, dims: Any, correction: Any, keep: bool) -> Any:
+    exact = torch.atleast_1d(x.to(wide(x.dtype)))
+    dims, keep = _reduced_dims(exact, dims), keep and x.dim() > 0
+    count = exact.new_full((), math.prod(exact.shape[dim] for dim in dims))
+    freedom = (count - (1 if correction is None else correction)).clamp(min=0)
+    centre = exact.mean(dims, keepdim=True)
+    variance = (exact - centre).square().sum(dims, keep) / freedom
+    return variance.to(x.dtype), centre.view(variance.shape).to(x.dtype)
+
+
+@rule(aten.var.correction)
+def var(recorder: Recorder, *args: Any) -> Any:
+    return var_mean(recorder, *args)[0]
+
+
+@rule(aten.var.dim)
+def var_by_flag(recorder: Recorder, x: Tensor, dims: Any, unbiased: bool, keep: bool) -> Any:
+    return var(recorder, x, dims, int(unbiased), keep)
+
+
+def _standardised(x: Tensor, epsilon: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """Over the last dimension, with the mean and the scale.
+
+    The kernels subtract the squared mean from the mean square, which cancels to noise or NaN.
+    """
+    x = x.to(wide(x.dtype))
+    centre = x.mean(-1, keepdim=True)
+    centred = x - centre
+    scale = (centred.square().mean(-1, keepdim=True) + epsilon).rsqrt()
+    return centred * scale, centre, scale
+
+
+def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None, shape: Any) -> Tensor:
+    x = x if weight is None else x * weight.view(shape)
+    return x if bias is None else x + bias.view(shape)
+
+
+@rule(aten.native_layer_norm.default)
+def layer_norm(
+    recorder: Recorder, x: Tensor, shape: Any, weight: Any, bias: Any, epsilon: Any
+) -> tuple[Tensor, ...]:
+    for own, size in zip(x.shape[-len(shape) :], shape, strict=True):
+        require(recorder, own == size, "a layer norm's input does not end in its shape")
+    normal, *statistics = _standardised(x.flatten(-len(shape)), epsilon)
+    kept = (*x.shape[: -len(shape)], *[1] * len(shape))
+    result = _affine(normal.reshape(x.shape), weight, bias, shape).contiguous()
+    return result.to(x.dtype), *(part.view(kept).to(x.dtype) for part in statistics)
+
+
+@rule(aten.native_group_norm.default)
+def group_norm(
+    recorder: Recorder, x: Tensor, weight: Any, bias: Any, *sizes: Any
+) -> tuple[Tensor, ...]:
+    batch, channels, space, groups, epsilon = sizes
+    rows = x.reshape(batch, groups, channels // groups * space)
+    normal, *statistics = _standardised(rows, epsilon)
+    result = _affine(normal.reshape(x.shape), weight, bias, (channels, *[1] * (x.dim() - 2)))
+    return result.to(x.dtype), *(part.view(batch, groups).to(x.dtype) for part in statistics)
+
+
+@rule(aten._log_softmax.default)
+def log_softmax(recorder: Recorder, x: Tensor, dim: int, _half_to_float: bool) -> Any:
+    """The optimised kernel takes no doubles."""
+    if x.dtype != torch.float64 or 0 in shape_of(x.shape):
+        return NotImplemented
+    shifted = x - x.amax(dim, keepdim=True)
+    return shifted - shifted.exp().sum(dim, keepdim=True).log()
+
+
+def running(
+    recorder: Recorder, combine: Combine, parts: Sequence[Tensor], dim: int
+) -> Sequence[Tensor]:
+    """Combines each element with all before it, in rounds that double the reach."""
+    if parts[0].dim() == 0:
+        return [part.clone() for part in parts]
+    size, reach = parts[0].shape[dim], 1
+    while reach < min(recorder.writer.ranges.upper(size), limits.TENSOR_ELEMENTS):
+        merged = combine([part.roll(reach, dim) for part in parts], parts)
+        parts = [
+            torch.where(positions(old, dim) >= reach, new, old)
+            for new, old in zip(merged, parts, strict=True)
+        ]
+        reach *= 2
+    return [part.clone() for part in parts]
+
+
+def positions(x: Tensor, dim: int) -> Tensor:
+    """Each element's place along `dim`, in a shape that broadcasts to `x`."""
+    if x.dim() == 0:
+        return torch.zeros((), dtype=torch.int64)
+    later = x.dim() - 1 - canonicalize_dim(x.dim(), dim)
+    return torch.arange(x.shape[dim]).view(x.shape[dim], *[1] * later)
+
+
+def _accumulator(x: Tensor, dtype: Any) -> tuple[Tensor, torch.dtype]:
+    """Eager keeps a running total of floats in a double."""
+    dtype = dtype or (x.dtype if x.is_floating_point() else torch.int64)
+    return x.to(dtype).to(torch.float64 if dtype.is_floating_point else torch.int64), dtype
+
+
+@rule(aten.cumsum.default)
+def cumsum(recorder: Recorder, x: Tensor, dim: int, dtype: Any) -> Any:
+    exact, dtype = _accumulator(x, dtype)
+    return record(recorder, aten.cumsum.default, (exact, dim), {}).to(dtype)
+
+
+@rule(aten.cumprod.default)
+def cumprod(recorder: Recorder, x: Tensor, dim: int, dtype: Any) -> Tensor:
+    exact, dtype = _accumulator(x, dtype)
+    return running(recorder, lambda a, b: [a[0] * b[0]], [exact], dim)[0].to(dtype)
+
+
+@rule(aten.logcumsumexp.default)
+def logcumsumexp(recorder: Recorder, x: Tensor, dim: int) -> Tensor:
+    exact, dtype = _accumulator(x, None)
+    return running(recorder, lambda a, b: [a[0].logaddexp(b[0])], [exact], dim)[0].to(dtype)
+
+
+def _running_best(recorder: Recorder, x: Tensor, dim: int, wins: Any) -> tuple[Tensor, ...]:
+    def combine(earlier: Sequence[Tensor], later: Sequence[Tensor]) -> list[Tensor]:
+        is_later = wins(later[0], earlier[0]) | later[0].isnan()
+        return [torch.where(is_later, new, old) for new, old in zip(later, earlier, strict=True)]
+
+    return tuple(running(recorder, combine, [x, positions(x, dim).expand(x.shape)], dim))
+
+
+@rule(aten.cummax.default)
+def cummax(recorder: Recorder, x: Tensor, dim: int) -> tuple[Tensor, ...]:
+    return _running_best(recorder, x, dim, torch.ge)
+
+
+@rule(aten.cummin.default)
+def cummin(recorder: Recorder, x: Tensor, dim: int) -> tuple[Tensor, ...]:
+    return _running_best(recorder, x, dim, torch.le)

@@ -1,0 +1,139 @@
+"""Sorting, and what follows from it. The one kernel that sorts is `topk`."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from multientry.lowering.capture.operators import record
+from multientry.lowering.capture.recorder import Recorder
+from multientry.lowering.capture.reductions import positions
+from multientry.lowering.capture.rules import rule
+from multientry.lowering.capture.views import require
+
+aten = torch.ops.aten
+
+
+def pick(recorder: Recorder, x: Tensor, dim: int, index: Tensor) -> Tensor:
+    """`gather`, with no check, for an index that is in range by construction."""
+    return record(recorder, aten.gather.default, (x, dim, index), {})  # type: ignore[no-any-return]
+
+
+def _starts_a_run(ordered: Tensor, dim: int) -> Tensor:
+    return (ordered != ordered.roll(1, dim)) | (positions(ordered, dim) == 0)
+
+
+@rule(aten.sort.stable)
+def stable_sort(
+    recorder: Recorder, x: Tensor, _stable: Any, dim: int, descending: bool
+) -> tuple[Tensor, Tensor]:
+    """Eager keeps equal elements in their order, and `topk` does not, so ties are sorted again."""
+    if x.dim() == 0:
+        return x.clone(), positions(x, dim)
+    size, keys = x.shape[dim], x.byte() if x.dtype == torch.bool else x
+    ordered, index = keys.topk(size, dim, largest=descending)
+    is_new = _starts_a_run(ordered, dim) & ~(ordered.isnan() & ordered.roll(1, dim).isnan())
+    ranks = is_new.cumsum(dim) * size
+    return ordered.to(x.dtype), (ranks + index).topk(size, dim, largest=False).values - ranks
+
+
+@rule(aten.sort.default)
+def sort(recorder: Recorder, x: Tensor, dim: int, descending: bool) -> Any:
+    return stable_sort(recorder, x, True, dim, descending)
+
+
+def _ranked(recorder: Recorder, x: Tensor, rank: Tensor, dim: int, keep: bool) -> Any:
+    """The value and the index that come at `rank` in ascending order."""
+    rows = torch.atleast_1d(x)
+    require(recorder, rows.shape[dim] > 0, "an element is picked from an empty dimension")
+    found = (pick(recorder, part, dim, rank) for part in rows.sort(dim))
+    return tuple(part if keep and x.dim() else part.squeeze(dim) for part in found)
+
+
+def _count(mask: Tensor, dim: int) -> Tensor:
+    return torch.atleast_1d(mask).sum(dim, keepdim=True)
+
+
+@rule(aten.kthvalue.default)
+def kthvalue(recorder: Recorder, x: Tensor, k: Any, dim: int, keep: bool) -> Any:
+    rows = torch.atleast_1d(x)
+    require(recorder, (k >= 1) & (k <= rows.shape[dim]), "kthvalue's k is out of range")
+    return _ranked(recorder, x, torch.full_like(_count(rows != 0, dim), k - 1), dim, keep)
+
+
+@rule(aten.median.dim)
+def median(recorder: Recorder, x: Tensor, dim: int, keep: bool) -> Any:
+    """NaNs sort last, and the first of them is the median if there is one."""
+    size, numbers = torch.atleast_1d(x).shape[dim], _count(~x.isnan(), dim)
+    return _ranked(recorder, x, torch.where(numbers < size, numbers, (numbers - 1) // 2), dim, keep)
+
+
+@rule(aten.nanmedian.dim)
+def nanmedian(recorder: Recorder, x: Tensor, dim: int, keep: bool) -> Any:
+    return _ranked(recorder, x, (_count(~x.isnan(), dim) - 1).clamp(min=0) // 2, dim, keep)
+
+
+@rule(aten.median.default)
+def median_of_all(recorder: Recorder, x: Tensor) -> Tensor:
+    return x.new_full((), math.nan) if x.numel() == 0 else x.flatten().median(0).values
+
+
+@rule(aten.nanmedian.default)
+def nanmedian_of_all(recorder: Recorder, x: Tensor) -> Tensor:
+    return x.new_full((), math.nan) if x.numel() == 0 else x.flatten().nanmedian(0).values
+
+
+@rule(aten.searchsorted.Tensor, aten.searchsorted.Scalar)
+def searchsorted(
+    recorder: Recorder, ordered: Tensor, x: Any, small: bool, right: bool, side: Any, sorter: Any
+) -> Tensor:
+    """A binary search for every value at once, which makes the comparisons that eager makes."""
+    dtype, size = torch.result_type(ordered, x), ordered.shape[-1]
+    x = x.to(dtype) if isinstance(x, Tensor) else torch.full((), x, dtype=dtype)
+    ordered = ordered if sorter is None else ordered.gather(-1, sorter)
+    # A search that has ended may still look one place past the end.
+    table = torch.nn.functional.pad(ordered.to(dtype), (0, 1))
+    wanted = x.flatten() if ordered.dim() == 1 else x
+    low = torch.zeros_like(wanted, dtype=torch.int64)
+    high = low + size
+    for _ in range(min(recorder.writer.ranges.upper(size), 2**31).bit_length()):
+        middle = (low + high) >> 1
+        seen = pick(recorder, table, -1, middle)
+        is_past = (seen > wanted if right or side == "right" else seen >= wanted) | (low == high)
+        low, high = torch.where(is_past, low, middle + 1), torch.where(is_past, middle, high)
+    return low.reshape(x.shape).to(torch.int32 if small else torch.int64)
+
+
+@rule(aten.bucketize.Tensor, aten.bucketize.Scalar)
+def bucketize(recorder: Recorder, x: Any, boundaries: Tensor, small: bool, right: bool) -> Any:
+    return searchsorted(recorder, boundaries, x, small, right, None, None)
+
+
+@rule(aten.unique_consecutive.default)
+def unique_consecutive(
+    recorder: Recorder, x: Tensor, wants_inverse: bool, wants_counts: bool, dim: Any
+) -> Any:
+    if dim is not None and x.dim() != 1:
+        return NotImplemented
+    flat = x.flatten()
+    is_new = _starts_a_run(flat, 0)
+    starts = is_new.nonzero().flatten()
+    ends = torch.where(positions(starts, 0) == starts.shape[0] - 1, x.numel(), starts.roll(-1, 0))
+    inverse = (is_new.cumsum(0) - 1).view(x.shape)
+    nothing = torch.zeros(0, dtype=torch.int64)
+    return (
+        pick(recorder, flat, 0, starts),
+        inverse if wants_inverse else nothing,
+        ends - starts if wants_counts else nothing,
+    )
+
+
+@rule(aten._unique2.default)
+def unique(
+    recorder: Recorder, x: Tensor, _sorted: bool, wants_inverse: bool, wants_counts: bool
+) -> Any:
+    ordered, order = x.flatten().sort()
+    values, runs, counts = unique_consecutive(recorder, ordered, wants_inverse, wants_counts, None)
+    inverse = pick(recorder, runs, 0, order.argsort()).view(x.shape) if wants_inverse else runs
+    return values, inverse, counts
