@@ -35,7 +35,10 @@ def inputs(op: OpOverload) -> list[str]:
     return [str(a.type) for a in op._schema.arguments if not a.is_out and a.name not in ignored]
 
 
-def takes(op: OpOverload, dtype: torch.dtype) -> bool:
+def takes(op: OpOverload, dtype: torch.dtype, result: torch.dtype) -> bool:
+    """Whether a kernel that makes a `result` can be handed a tensor of this dtype."""
+    if op._opname == "_to_copy" and dtype != result and (dtype.is_complex or result.is_complex):
+        return dtype == result.to_real() and not dtype.is_complex
     if dtype in _ORDINARY_DTYPES or is_custom(op) or op._opname in _MOVERS:
         return True
     return dtype in (torch.complex64, torch.complex128) and op._opname in _FOR_COMPLEX

@@ -79,6 +79,17 @@ def addmm(
     return product + (bias if certain(beta == 1) else bias * beta)
 
 
+@rule(aten.addbmm.default)
+def addbmm(recorder: Recorder, bias: Tensor, left: Tensor, right: Tensor, *scales: Any) -> Any:
+    return addmm(recorder, bias, left.transpose(0, 1).flatten(1), right.flatten(0, 1), *scales)
+
+
+@rule(aten.bilinear.default)
+def bilinear(recorder: Recorder, x: Tensor, y: Tensor, weight: Tensor, bias: Any) -> Any:
+    products = (x.unsqueeze(-1) * y.unsqueeze(-2)).flatten(-2)
+    return linear(recorder, products, weight.flatten(1), bias)
+
+
 @rule(aten.scaled_dot_product_attention.default)
 def attention(
     recorder: Recorder,

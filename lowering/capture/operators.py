@@ -18,6 +18,10 @@ from multientry.lowering.sizes import plain, shape_of
 from multientry.state.errors import Error
 
 aten = torch.ops.aten
+# Their kernels are in a library that few apps link, and PyTorch defines them by plain operators.
+_WRITTEN_IN_PYTHON = tuple(
+    f"quantized_decomposed::{name}" for name in ("quantize_", "dequantize_", "choose_qparams")
+)
 
 
 def record(recorder: Recorder, op: OpOverload, args: tuple[Any, ...], kwargs: Any) -> Any:
@@ -26,6 +30,9 @@ def record(recorder: Recorder, op: OpOverload, args: tuple[Any, ...], kwargs: An
     if op._can_decompose() and not has_kernel(op):
         with recorder.decomposing(op):
             return op.decompose(*args, **kwargs)
+    if op.name().startswith(_WRITTEN_IN_PYTHON):
+        with recorder.decomposing(op):
+            return op._op_dk(torch.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
     if is_custom(op):
         return _custom(recorder, op, args, kwargs)
     if torch.Tag.nondeterministic_seeded in op.tags:

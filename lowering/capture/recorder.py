@@ -1,7 +1,7 @@
 """Eager's memory model over a graph: tensors are strided views, and a write makes a new version."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -20,7 +20,10 @@ from multientry.lowering.sizes import Number, dense_strides, equal, magnitude, p
 from multientry.lowering.sizes import stride_of as plain_stride
 from multientry.lowering.strides import Axis, is_contiguous
 from multientry.lowering.trees import check_tensor
+from multientry.lowering.writer import Writer
 from multientry.state.errors import Error
+
+Conversion = Callable[[Writer, Value], Value]
 
 
 @frozen(eq=False)
@@ -62,6 +65,7 @@ class Recorder:
         self.write_lines: dict[Memory, str] = {}
         self.fakes: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self.repointed: dict[int, torch.Tensor] = {}
+        self._conversions: dict[Memory, tuple[torch.Tensor, Conversion, Conversion]] = {}
         self._decomposing: list[Any] = []
         self._places: dict[int, tuple[torch.Tensor, Memory, Number]] = {}
 
@@ -101,11 +105,11 @@ class Recorder:
         finally:
             self._decomposing.pop()
 
-    def no_kernel(self, op: Any) -> Error:
+    def no_kernel(self, op: Any, case: str = "") -> Error:
         called = self._decomposing[0] if self._decomposing else op
         part = "" if called is op else f" (part of {called})"
         return Error(
-            f"ExecuTorch has no kernel for {op}{part}.\n"
+            f"ExecuTorch has no kernel for {op}{case}{part}.\n"
             "Write it with other operators, or compute it outside the program."
         )
 
@@ -129,7 +133,16 @@ class Recorder:
         _, memory, offset = self._places[id(self.fake(tensor))]
         return self.place(self.blank(tensor.dtype, sizes, strides), memory, offset + plain(shift))
 
+    def converted_view(self, x: torch.Tensor, there: Conversion, back: Conversion) -> torch.Tensor:
+        """A tensor that shows `x` in another form. A write to either changes the other."""
+        view = self.tensor(there(self.writer, self.read(x)))
+        self._conversions[self.view_of(view).memory] = (x.detach(), there, back)
+        return view
+
     def current(self, memory: Memory) -> Value:
+        if memory in self._conversions:
+            shown, there, _ = self._conversions[memory]
+            return there(self.writer, self.read(shown))
         return self.versions.get(memory, memory.first)
 
     def read(self, tensor: torch.Tensor) -> Value:
@@ -171,6 +184,9 @@ class Recorder:
             self.writer.once((version, view.axes, view.offset), lambda: value)
 
     def update(self, memory: Memory, version: Value) -> None:
+        if memory in self._conversions:
+            shown, _, back = self._conversions[memory]
+            return self.write(shown, back(self.writer, version))
         self.versions[memory] = version
         self.write_lines.setdefault(memory, self.writer.line)
         # Fake tensors remember the sizes that `nonzero` gave them, until the epoch changes.

@@ -19,16 +19,20 @@ from multientry.lowering.capture import (  # noqa: F401  (these fill RULES)
     arithmetic,
     control,
     elementwise,
+    fourier,
     indexing,
     layers,
     linalg,
     pooling,
+    quantization,
     recurrent,
     reductions,
+    scatters,
     sorting,
     subscripts,
     views,
 )
+from multientry.lowering.capture.complex_numbers import complex_rule, is_complex
 from multientry.lowering.capture.lines import current_line
 from multientry.lowering.capture.operators import record
 from multientry.lowering.capture.recorder import Recorder, untraced
@@ -169,8 +173,9 @@ class _Operators(TorchDispatchMode):
             return self._literal(args[0])
         args, kwargs = _swap((args, kwargs), recorder.fake)
         with self, torch._C.DisableTorchFunction():
-            if op in RULES:
-                result = RULES[op](recorder, *positional(op, args, kwargs))
+            given = positional(op, args, kwargs)
+            if rule := complex_rule(op) if is_complex(given) else RULES.get(op):
+                result = rule(recorder, *given)
                 if result is not NotImplemented:
                     return result
             return record(recorder, op, args, kwargs)

@@ -149,7 +149,7 @@ class _Emitter:
         variant = op if op is aten.index_put_.default else out_variant(op) or op
         given = by_name(op, args)
         for tensor in values((args, results)):
-            if not takes(op, tensor.dtype):
+            if not takes(op, tensor.dtype, results[0].dtype):
                 raise Error(
                     f"It needs {op} on {tensor.dtype}, for which ExecuTorch has no kernel.\n"
                     "Use another dtype."

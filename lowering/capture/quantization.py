@@ -1,0 +1,32 @@
+"""Quantisation that the model spells out itself, as plain arithmetic."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from multientry.lowering.capture.arithmetic import as_dtype
+from multientry.lowering.capture.recorder import Recorder
+from multientry.lowering.capture.rules import rule
+
+aten = torch.ops.aten
+
+
+@rule(
+    aten.fake_quantize_per_tensor_affine.default,
+    aten.fake_quantize_per_tensor_affine.tensor_qparams,
+)
+def fake_quantize(recorder: Recorder, x: Tensor, scale: Any, zero: Any, *limits: int) -> Tensor:
+    scale, zero = as_dtype(scale, torch.float32), as_dtype(zero, torch.float32)
+    if scale.dim() == 1 and x.dim() == 0:
+        scale, zero = scale.view(()), zero.view(())
+    levels = (x.float() * scale.reciprocal()).round() + zero
+    return ((levels.clamp(*limits) - zero) * scale).to(x.dtype)
+
+
+@rule(aten.fake_quantize_per_channel_affine.default)
+def fake_quantize_channels(
+    recorder: Recorder, x: Tensor, scale: Tensor, zero: Tensor, dim: int, *limits: int
+) -> Any:
+    shape = [-1] + [1] * (x.dim() - dim - 1)
+    return fake_quantize(recorder, x, scale.view(shape), zero.view(shape), *limits)
