@@ -80,7 +80,7 @@ def _figure(report: Report, names: Sequence[str]) -> Figure:
     used = {arena for plan in plans for arena, size in plan.arenas.items() if size}
     arenas = [SCRATCH_ARENA] if manifest else sorted(used)[:MOST_ARENAS] or [SCRATCH_ARENA]
     heights = [PANEL_HEIGHT] * len(arenas)
-    heights += [ROW_HEIGHT * min(max(len(rows), 3), MOST_LABELS)] if rows else []
+    heights += [ROW_HEIGHT * min(max(len(rows), 6), MOST_LABELS)] if rows else []
     size = (2.4 + PANEL_WIDTH * max(len(plans), 1.5), 1.3 + sum(heights))
     figure = Figure(size, layout="constrained")
     grid = figure.subplots(
@@ -102,6 +102,7 @@ def _figure(report: Report, names: Sequence[str]) -> Figure:
         axes.set_ylabel("scratch (arena 1)" if manifest else f"arena {arena}", fontweight="bold")
     if manifest and rows:
         _label_state(grid[-1, 0], grid[-1, -1], rows, manifest.state == "shared")
+    figure.align_ylabels(grid[:, 0])
     keys = [Patch(color=colour, label=kind) for kind, colour in COLOURS.items() if kind in kinds]
     if keys:
         figure.legend(handles=keys, loc="outside lower center", ncols=len(keys), frameon=False)
@@ -172,14 +173,12 @@ def _stride(rows: list[tuple[int, int, str]]) -> int:
 
 
 def _fill(axes: Axes, spans: list[Span], extents: list[tuple[float, float]], steps: int) -> None:
-    """A read takes the first half of its instruction, and a write the second."""
     crowded = steps > 150
     for kind, colour in COLOURS.items():
         boxes = []
         for span, (low, high) in zip(spans, extents, strict=True):
             if span.kind == kind:
-                left = span.first - (1.0 if kind == "write" else 1.5)
-                right = span.last - (1.0 if kind == "read" else 0.5)
+                left, right = span.first - 1.5, span.last - 0.5
                 boxes.append([(left, low), (left, high), (right, high), (right, low)])
         # An outline in its own colour keeps a box that is under a pixel wide in sight.
         mark = kind in ("read", "write")

@@ -58,7 +58,8 @@ def timeline(plan: Plan, manifest: Manifest | None) -> list[Span]:
         state = {index for index, place in places.items() if place[0] == STATE_ARENA}
 
     for at, step in enumerate(steps[1:], 1):
-        spans += (Span(*places[i], at, at, "read") for i in step.reads + step.unsure if i in state)
+        reads = [i for i in step.reads + step.unsure if i in state and i not in step.writes]
+        spans += (Span(*places[i], at, at, "read") for i in reads)
         spans += (Span(*places[i], at, at, "write") for i in step.writes if i in state)
 
     inputs, outputs = set(plan.inputs), set(steps[-1].reads)
