@@ -219,3 +219,8 @@ def mutated_inputs(inputs: _Inputs) -> list[int]:
     return [
         i for i, (_, spec) in enumerate(inputs) if isinstance(spec, TensorSpec) and spec.mutated
     ]
+
+
+def dynamic_inputs(inputs: _Inputs) -> list[int]:
+    shapes = [spec.shape if isinstance(spec, TensorSpec) else () for _, spec in inputs]
+    return [i for i, shape in enumerate(shapes) if any(s.minimum < s.maximum for s in shape)]

@@ -18,12 +18,20 @@ _SINCE_1_6 = not __version__.startswith("1.5.")
 REREADS_INPUTS = _SINCE_1_6
 # With this cache, all methods and all sessions in a process use one packed copy of a weight.
 _OPTIONS = {"backend_options": {"XnnpackBackend": {"weight_cache_enabled": True}}}
+_VERIFIED = _C.Verification.InternalConsistency
 
 _REDIRECTING = threading.RLock()
 
 
 def open_module(source: bytes | str) -> Any:
     """Verifies a file's structure. A module allocates nothing for a method until it is run."""
+    # A module ignores the level of verification, and a program allocates whatever arenas the file
+    # asks for. A data file that is not there stops a program between verifying and allocating.
+    try:
+        _load_program(source, program_verification=_VERIFIED, data_path="")
+    except RuntimeError as error:
+        if str(error).startswith("Failed to load program"):
+            raise
     if isinstance(source, bytes):
         return _C._load_for_executorch_from_buffer(source)
     return _C._load_for_executorch(source)
@@ -33,8 +41,12 @@ def open_program(source: bytes | str) -> Any:
     """A program allocates one set of arenas, which all its methods share."""
     # On 1.5.1 the thread pool logs as it starts, which would otherwise be in some later call.
     _C._threadpool_get_thread_count()
+    return _load_program(source, **(_OPTIONS if _SINCE_1_6 else {}))
+
+
+def _load_program(source: bytes | str, **options: Any) -> Any:
     load = _C._load_program_from_buffer if isinstance(source, bytes) else _C._load_program
-    return load(source, **(_OPTIONS if _SINCE_1_6 else {}))
+    return load(source, **options)
 
 
 class _ThreadLog(io.StringIO):

@@ -1,6 +1,7 @@
 """A session's state, by the user's names."""
 
 import difflib
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -111,8 +112,13 @@ class Buffers(Mapping[str, Tensor]):
         if name not in self._buffers:
             near = difflib.get_close_matches(str(name), self._buffers, n=8, cutoff=0)
             raise UnknownBuffer(f"There is no buffer {name!r}. The nearest names are {near}.")
-        buffer = self._buffers[name]
-        return _view(self._blocks[buffer.block], buffer)
+        return self._views[name]
+
+    @functools.cached_property
+    def _views(self) -> dict[str, Tensor]:
+        """The live state. A fork that is only called never pays for these."""
+        with torch.inference_mode(False):
+            return {name: _view(self._blocks[b.block], b) for name, b in self._buffers.items()}
 
 
 def _view(block: Tensor, buffer: Buffer) -> Tensor:

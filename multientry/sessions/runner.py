@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from multientry.sessions import binding
-from multientry.sessions.arguments import flattener, mutated_inputs
+from multientry.sessions.arguments import dynamic_inputs, flattener, mutated_inputs
 from multientry.sessions.loading import ProgramFile
 from multientry.sessions.results import assembler
 from multientry.sessions.tensors import CPU, copied, write_back
@@ -21,7 +21,7 @@ from multientry.terminal import printable
 
 # XNNPACK's kernels may read this far past the end of a tensor.
 _OVERREAD = 128
-# Past this many bytes of arguments, copying them takes longer than passing the blocks again.
+# Past this many bytes of arguments, copying them takes longer than passing them again.
 _STAGED_BYTES = 64 * 2**10
 
 Blocks = tuple[Tensor, ...]
@@ -107,16 +107,13 @@ def _checked_call(method: Method, loaded: dict[str, Any], state: str, lock: thre
     flatten = flattener(method.name, method.signature)
     assemble = assembler(method.signature.result)
     mutated = mutated_inputs(method.signature.inputs())
-    call = loaded[method.name].call
-    with_blocks = None
-    if state == "caller" and method.blocks:
-        with_blocks = _passing_blocks(loaded[method.name], method.blocks, bool(mutated))
+    execute = _executor(loaded[method.name], method, method.blocks if state == "caller" else ())
 
     def checked_call(blocks: Blocks, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         inputs, given = flatten(args, kwargs)
         with lock:
             try:
-                outputs = call(inputs) if with_blocks is None else with_blocks(inputs, blocks)
+                outputs = execute(inputs, blocks)
             except RuntimeError as error:
                 raise _call_failure(method, loaded, error) from None
         for index in mutated:
@@ -126,34 +123,44 @@ def _checked_call(method: Method, loaded: dict[str, Any], state: str, lock: thre
     return checked_call
 
 
-def _passing_blocks(loaded: Any, touched: tuple[int, ...], mutates: bool) -> _Execute:
-    """Runs a method on a session's blocks.
+def _executor(loaded: Any, method: Method, touched: tuple[int, ...]) -> _Execute:
+    """Runs a method on its inputs, and on these of a session's blocks."""
+    inputs = method.signature.inputs()
+    call = loaded.call
+    if binding.REREADS_INPUTS and (inputs or touched) and not mutated_inputs(inputs):
+        return _staging(loaded, touched, dynamic_inputs(inputs))
+    if touched:
+        return lambda inputs, blocks: call([*inputs, *[blocks[index] for index in touched]])
+    return lambda inputs, blocks: call(inputs)
+
+
+def _staging(loaded: Any, touched: tuple[int, ...], dynamic: list[int]) -> _Execute:
+    """While one session calls with the same shapes, this replaces only the arguments' values.
 
     The binding takes about 7 µs to accept a tensor, and under 1 µs to read again one that it holds.
-    So while one session calls with the same shapes, only the arguments' values are replaced.
     """
     held_blocks: Blocks | None = None
     held_shapes: list[torch.Size] = []
     staged: list[Tensor] | None = None
-    stages = binding.REREADS_INPUTS and not mutates
+    run, outputs = loaded.execute, loaded.get_outputs
 
     def execute(inputs: list[Tensor], blocks: Blocks) -> list[Any]:
         nonlocal held_blocks, held_shapes, staged
-        shapes = [tensor.shape for tensor in inputs]
+        shapes = [inputs[index].shape for index in dynamic] if dynamic else held_shapes
         repeated = blocks is held_blocks and shapes == held_shapes
         if repeated and staged is not None:
             for index, tensor in enumerate(inputs):
                 staged[index].copy_(tensor)
-            loaded.execute()
-            return loaded.get_outputs()
+            run()
+            return outputs()
         held_blocks, staged = None, None
-        stage = repeated and stages and sum(t.nbytes for t in inputs) <= _STAGED_BYTES
+        stage = repeated and sum(tensor.nbytes for tensor in inputs) <= _STAGED_BYTES
         if stage:
             with torch.inference_mode(False):
                 inputs = [copied(tensor) for tensor in inputs]
-        outputs = loaded.call([*inputs, *[blocks[index] for index in touched]])
+        results = loaded.call([*inputs, *[blocks[index] for index in touched]])
         held_blocks, held_shapes, staged = blocks, shapes, inputs if stage else None
-        return outputs
+        return results
 
     return execute
 

@@ -47,8 +47,10 @@ def copied(tensor: torch.Tensor) -> torch.Tensor:
 
 def fill(view: torch.Tensor, value: torch.Tensor) -> None:
     """`view.copy_(value)`, also where `view` has an expanded dimension, which torch refuses."""
-    once = tuple(slice(None if stride else 1) for stride in view.stride())
-    view[once].copy_(value[once])
+    if 0 in view.stride():
+        once = tuple(slice(None if stride else 1) for stride in view.stride())
+        view, value = view[once], value[once]
+    view.copy_(value)
 
 
 def same_bytes(first: torch.Tensor, second: torch.Tensor) -> bool:

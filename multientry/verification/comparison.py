@@ -25,7 +25,7 @@ class Tolerance:
 
 _DEFAULT = Tolerance(1e-3, 1e-5)
 _BY_DTYPE = {torch.float16: Tolerance(2e-2, 2e-3), torch.bfloat16: Tolerance(1e-1, 2e-2)}
-# The 4-bit kernels round activations to 8 bits, and the quantised model in eager does not.
+# The 4-bit kernels round activations to 8 bits, where the least error can tip one by a whole step.
 _INT4 = Tolerance(1e-1, 2e-2)
 
 
@@ -61,7 +61,7 @@ def _is_sequence(value: Any) -> bool:
 def _leaf_detail(actual: Any, eager: Any, tolerance: Tolerance) -> str:
     if isinstance(actual, Tensor) and isinstance(eager, Tensor):
         if (actual.dtype, actual.shape) == (eager.dtype, eager.shape):
-            return _tensor_detail(actual, eager, tolerance)
+            return "" if torch.equal(actual, eager) else _tensor_detail(actual, eager, tolerance)
     elif isinstance(actual, float) and isinstance(eager, int | float):
         close = math.isclose(actual, eager, rel_tol=tolerance.rtol, abs_tol=tolerance.atol)
         if close or (math.isnan(actual) and math.isnan(eager)):
@@ -79,12 +79,12 @@ def _tensor_detail(actual: Tensor, eager: Tensor, tolerance: Tolerance) -> str:
         wrong = wrong[~_close(ours[wrong].to(wide), theirs[wrong].to(wide), tolerance)]
     if not len(wrong):
         return ""
-    first = int(wrong[0])
-    index = [int(i) for i in torch.unravel_index(wrong[0], eager.shape)] if eager.dim() else []
-    return (
-        f"{len(wrong):,} of {eager.numel():,} elements differ. At {index} the file has "
-        f"{_number_text(ours[first].item())}, and eager has {_number_text(theirs[first].item())}"
-    )
+    first = [_number_text(side[wrong[0]].item()) for side in (ours, theirs)]
+    values = f"the file has {first[0]}, and eager has {first[1]}"
+    if eager.numel() == 1:
+        return values
+    index = [int(i) for i in torch.unravel_index(wrong[0], eager.shape)]
+    return f"{len(wrong):,} of {eager.numel():,} elements differ. At {index} {values}"
 
 
 def _close(ours: Tensor, theirs: Tensor, tolerance: Tolerance) -> Tensor:

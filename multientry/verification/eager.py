@@ -1,9 +1,11 @@
 """The declared methods run in eager PyTorch, on copies of the model's tensors."""
 
 import copy
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from multientry.lowering.attributes import Attributes, select
@@ -89,12 +91,20 @@ class Eager:
 
 def _copies(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Copies that are the same object, or share memory, just where the originals do."""
+    distinct = {id(tensor): tensor for tensor in tensors.values()}
+    storages = {key: _storage(tensor) for key, tensor in distinct.items()}
+    users = Counter(storages.values())
     memo: dict[int, Any] = {}
-    by_identity = {}
-    for tensor in tensors.values():
-        if id(tensor) not in by_identity:
-            # A Parameter's own deep copy would part it from its views.
-            twin = copy.deepcopy(tensor.detach(), memo)
-            is_parameter = isinstance(tensor, nn.Parameter)
-            by_identity[id(tensor)] = nn.Parameter(twin, False) if is_parameter else twin
-    return {name: by_identity[id(tensor)] for name, tensor in tensors.items()}
+    twins = {}
+    for key, tensor in distinct.items():
+        # A deep copy is far slower than a clone. A Parameter's own would part it from
+        # its views, so both start from a detached tensor.
+        alone = storages[key] is not None and users[storages[key]] == 1 and tensor.is_contiguous()
+        twin = tensor.detach().clone() if alone else copy.deepcopy(tensor.detach(), memo)
+        twins[key] = nn.Parameter(twin, False) if isinstance(tensor, nn.Parameter) else twin
+    return {name: twins[id(tensor)] for name, tensor in tensors.items()}
+
+
+def _storage(tensor: Tensor) -> int | None:
+    plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
+    return tensor.untyped_storage().data_ptr() if plain else None

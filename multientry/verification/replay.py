@@ -141,9 +141,9 @@ class Replay:
             raise Diverged([*self._calls, call], found)
 
     def _state_differences(self) -> Iterator[Difference]:
+        actual = self._session.state._views
         for name, tensor in self._eager.state().items():
-            actual = self._session.state[name]
-            yield from differences(f"buffer {name}", actual, tensor, self._tolerance)
+            yield from differences(f"buffer {name}", actual[name], tensor, self._tolerance)
         for name in self._eager.stray_writes():
             yield Difference(f"buffer {name}", "eager changes it, but it is not state in the file")
 

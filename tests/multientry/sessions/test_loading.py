@@ -71,7 +71,8 @@ def test_a_newer_executorch_format_is_refused(refusal, data):
 
 
 def test_a_scrambled_program_is_refused(refusal, data):
-    assert "damaged" in refusal(data[:64] + b"\xff" * 2000 + data[2064:])
+    for start in (64, 500, 3000):
+        assert "damaged" in refusal(data[:start] + b"\xff" * 2000 + data[start + 2000 :])
 
 
 def test_what_is_not_a_file_is_refused(tmp_path):
@@ -131,6 +132,14 @@ def test_a_manifest_that_is_not_one_is_refused(refusal, data, text):
     draft = Draft(data, "multientry_manifest")
     draft.value(draft.plan.outputs[0]).string_val = text
     assert "is damaged: its manifest" in refusal(draft.bytes())
+
+
+def test_state_past_the_limit_is_refused_before_it_is_allocated(refusal, data):
+    draft = Draft(data, "reset_state")
+    draft.plan.non_const_buffer_sizes[2] = 2**50
+    assert "needs more memory than is free" in refusal(draft.bytes())
+    draft.edit_manifest(enlarge)
+    assert "bytes of state, and the limit is" in refusal(draft.bytes())
 
 
 def test_a_missing_kernel_is_named(refusal, data):

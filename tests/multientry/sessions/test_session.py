@@ -5,6 +5,7 @@ import pydoc
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -38,6 +39,31 @@ def test_a_later_call_never_changes_a_result_or_an_argument(notebook_file):
     gc.collect()
     assert_close(results, [(model.append(x), model.peek().clone()) for x in arguments])
     assert_close(arguments, [rand(2, 4, seed=seed) for seed in range(4)])
+
+
+@pytest.mark.parametrize("width", [2, 20_000], ids=["small", "large"])
+def test_runs_of_calls_with_one_shape_see_each_new_argument(tmp_path, state, width):
+    """The runtime is given tensors anew only when a shape, or the session, changes."""
+
+    def step(s, x, at):
+        s.total[at] += x.mean()
+        return x * s.total.sum()
+
+    builder, shapes = multientry.Builder(), ({0: torch.export.Dim("n", max=4)}, None)
+    builder.buffer("total", torch.zeros(3))
+    builder.method(step, example=(rand(2, width), 0), dynamic_shapes=shapes)
+    builder.method(lambda s, x: x.cos() * 2, example=(rand(64),), name="scribble")
+    first = multientry.load(saved(builder, tmp_path / "runs.pte", state=state))
+    sides = [(each, SimpleNamespace(total=torch.zeros(3))) for each in (first, first.fork())]
+    for run, (side, size) in enumerate([(0, 2), (0, 3), (1, 3), (0, 3), (0, 1)]):
+        session, model = sides[side]
+        for number in range(5):
+            x = rand(size, width, seed=10 * run + number)
+            assert_close(session.step(x, number % 3), step(model, x, number % 3))
+            session.scribble(rand(64))
+        with pytest.raises(multientry.Error, match="step refused the call"):
+            session.step(x, 3)
+        assert_close(session.step(-x, 0), step(model, -x, 0))
 
 
 def test_changing_a_result_does_not_change_the_state(notebook_file):
@@ -222,7 +248,7 @@ print([name for name in sys.modules if name.startswith(("multientry.lowering", "
     assert done.stdout == "3\n[]\n"
 
 
-def test_a_hundred_methods_and_a_thousand_buffers(tmp_path, state):
+def test_a_hundred_methods_and_a_thousand_buffers(tmp_path):
     builder = multientry.Builder()
     for number in range(1000):
         builder.buffer(f"b{number}", torch.full((2,), float(number)))
@@ -236,12 +262,13 @@ def test_a_hundred_methods_and_a_thousand_buffers(tmp_path, state):
 
     for number in range(100):
         builder.method(adder(number), example=(torch.ones(2),), name=f"add{number}")
-    path = saved(builder, tmp_path / "large.pte", "portable", state)
+    path = saved(builder, tmp_path / "large.pte", "portable")
     session = multientry.load(path)
     for number in range(100):
         session.call(f"add{number}", torch.full((2,), float(number)))
     session.fork().snapshot().save(tmp_path / "large.safetensors")
-    other = multientry.load(path)
+    other = multientry.load(saved(builder, tmp_path / "caller.pte", "portable", "caller"))
     other.restore(tmp_path / "large.safetensors")
-    expected = {f"b{n}": [n + n % 100] * 2 for n in range(1000)}
+    other.add7(torch.ones(2))
+    expected = {f"b{n}": [n + n % 100 + (n % 100 == 7)] * 2 for n in range(1000)}
     assert {name: value.tolist() for name, value in other.state.items()} == expected
