@@ -82,7 +82,8 @@ def _initial(writer: Writer, source: Value) -> Value:
     first = source.data.flatten()[0]
     if source.dtype in _FILLABLE:
         return writer.full(source.shape, first.item(), source.dtype)
-    return writer.expand(constant(first, source.names), source.shape)
+    # No kernel fills the other dtypes, and only complex numbers can be broadcast.
+    return writer.expand(constant(first, source.names), source.shape) if first.is_complex() else source
 
 
 def _entry(

@@ -125,8 +125,8 @@ def _stored(tensor: Any, names: tuple[str, ...], scheme: str) -> Quantized:
 
 def _linear(writer: Writer, node: Node, weight: Quantized) -> Value:
     x, _, _, bias = node.args
-    # A bias that is state cannot be packed with the weights.
-    packed = bias if bias is not None and bias.data is not None else None
+    # State cannot be packed, and XNNPACK's 8-bit kernel would multiply a bias by the scales.
+    packed = bias if bias is not None and bias.data is not None and weight.bits == 4 else None
     args = (x, weight.stored, weight.scales, packed, weight.bits)
     result = writer.call(Op.QUANTIZED_LINEAR, *args, dtype=x.dtype, shape=node.result.shape)
     return result if bias is packed else writer.pointwise(aten.add.Tensor, result, bias)

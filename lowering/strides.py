@@ -3,7 +3,18 @@
 import math
 from collections.abc import Iterable, Sequence
 
-from multientry.lowering.sizes import Number, Ranges, dense_strides, equal, plain, quotient
+from attrs import frozen
+
+from multientry.lowering.sizes import (
+    Number,
+    Ranges,
+    Shape,
+    dense_strides,
+    equal,
+    magnitude,
+    plain,
+    quotient,
+)
 
 # A size and a stride.
 Axis = tuple[Number, Number]
@@ -61,6 +72,35 @@ def compose(
     if not all(ranges.at_most(far + 1, size) for far, size in zip(reach, sizes, strict=True)):
         return None
     return result, plain(sum(d * stride for d, (_, stride) in zip(digits, inner, strict=True)))
+
+
+@frozen
+class Slice:
+    """A view as a reshape to `whole`, a slice of fixed bounds, and a permutation."""
+
+    whole: Shape
+    starts: list[int]
+    kept: Shape
+    order: list[int]
+
+
+def as_slice(numel: Number, sizes: Shape, strides: Shape, offset: Number) -> Slice | None:
+    if not strides or 0 in strides:
+        return None
+    order = sorted(range(len(sizes)), key=lambda axis: -magnitude(strides[axis]))
+    steps, kept = [strides[axis] for axis in order], [sizes[axis] for axis in order]
+    if steps[-1] != 1:
+        steps, kept = [*steps, 1], [*kept, 1]
+    whole = tuple(map(quotient, [numel, *steps], steps))
+    starts = split_offset(offset, steps)
+    if starts is None or None in whole:
+        return None
+    for start, size, full in zip(starts, kept, whole, strict=True):
+        is_fixed = isinstance(size, int) and isinstance(full, int) and start + size <= full
+        if not is_fixed and (size != full or start):
+            return None
+    back = [*map(order.index, range(len(sizes))), *range(len(sizes), len(kept))]
+    return Slice(whole, starts, tuple(kept), back)
 
 
 def split_offset(offset: Number, steps: Sequence[Number]) -> list[int] | None:

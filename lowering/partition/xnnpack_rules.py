@@ -10,9 +10,8 @@ from executorch.backends.xnnpack.serialization import xnnpack_graph_schema as xn
 from multientry.lowering.graph import Node, Op, values
 from multientry.lowering.kernels import by_name
 from multientry.lowering.partition import xnnpack_layers as layers
-from multientry.lowering.partition.subgraph import NO_VALUE, Subgraph, need, with_channels_last
-from multientry.lowering.sizes import magnitude, quotient
-from multientry.lowering.strides import split_offset
+from multientry.lowering.partition.subgraph import NO_VALUE, Subgraph, Unsupported, need, with_channels_last
+from multientry.lowering.strides import as_slice
 
 aten = torch.ops.aten
 _UNARY = {
@@ -117,28 +116,17 @@ def _view(graph: Subgraph, node: Node) -> None:
 
 
 def _take(graph: Subgraph, node: Node) -> None:
-    """A strided copy as a reshape, a slice and a transpose."""
-    x, sizes, strides, offset = node.args
-    need(0 not in strides)
-    order = sorted(range(len(sizes)), key=lambda axis: -magnitude(strides[axis]))
-    steps, kept = [strides[axis] for axis in order], [sizes[axis] for axis in order]
-    if steps[-1] != 1:
-        steps, kept = [*steps, 1], [*kept, 1]
-    whole = tuple(map(quotient, [x.numel, *steps], steps))
-    starts = split_offset(offset, steps)
-    need(None not in whole and starts is not None)
-    number = graph.reshape(graph.read(x), whole)
-    cuts = list(zip(starts or (), kept, whole, strict=True))
-    if any(size != full or start for start, size, full in cuts):
-        for start, size, full in cuts:
-            is_fixed = isinstance(size, int) and isinstance(full, int) and start + size <= full
-            need(is_fixed or (size == full and start == 0))
+    x = node.args[0]
+    cut = as_slice(x.numel, *node.args[1:])
+    if cut is None:
+        raise Unsupported
+    number = graph.reshape(graph.read(x), cut.whole)
+    if cut.kept != cut.whole:
         # A size of 0 keeps the whole of a dimension.
-        lengths = [size if isinstance(size, int) else 0 for size in kept]
-        fields = {"num_dims": len(kept), "offsets": starts, "sizes": lengths}
-        number = graph.add(xnn.XNNStaticSlice, tuple(kept), input_id=number, **fields)
-    back = [*map(order.index, range(len(sizes))), *range(len(sizes), len(kept))]
-    graph.plain[node.result] = graph.reshape(graph.transpose(number, back), node.result.shape)
+        lengths = [size if isinstance(size, int) else 0 for size in cut.kept]
+        fields = {"num_dims": len(lengths), "offsets": cut.starts, "sizes": lengths}
+        number = graph.add(xnn.XNNStaticSlice, cut.kept, input_id=number, **fields)
+    graph.plain[node.result] = graph.reshape(graph.transpose(number, cut.order), node.result.shape)
 
 
 def _cat(graph: Subgraph, node: Node) -> None:

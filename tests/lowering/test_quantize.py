@@ -66,6 +66,18 @@ def test_a_weight_is_quantised_once_for_all_methods(scheme, bytes_each):
     assert (weight.nbytes, set(weight.methods)) == (64 * 64 * bytes_each, {"step", "peek"})
 
 
+@pytest.mark.parametrize("scheme", ["int8", "int4"])
+def test_a_bias_is_not_scaled_with_the_weights(scheme, tmp_path):
+    layer = nn.Linear(64, 8).requires_grad_(False)
+    builder = multientry.Builder(layer)
+    builder.method(layer.forward, example=(torch.ones(64),))
+    builder.method(layer.forward, example=(torch.ones(1, 64),), name="batch")
+    builder.export(quantize=scheme).save(tmp_path / "model.pte")
+    session = multientry.load(tmp_path / "model.pte")
+    torch.testing.assert_close(session.forward(torch.zeros(64)), layer.bias)
+    torch.testing.assert_close(session.batch(torch.zeros(1, 64))[0], layer.bias)
+
+
 def test_weights_that_differ_only_in_scale_are_not_mixed_up(tmp_path):
     model = nn.Sequential(nn.Linear(32, 32, bias=False), nn.Linear(32, 32, bias=False))
     model[1].weight.data = model[0].weight.data * 2

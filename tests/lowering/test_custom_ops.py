@@ -1,0 +1,79 @@
+"""Mutating custom operators, through ExecuTorch's own cache kernel and ones that it lacks."""
+
+import executorch.extension.llm.custom_ops.custom_ops  # noqa: F401  (registers llama::update_cache)
+import pytest
+import torch
+from twins import BACKENDS, Twins, module
+
+import multientry
+
+update_cache = torch.ops.llama.update_cache
+
+
+def in_place(s, row, position):
+    update_cache(row, s.cache, position)
+    return s.cache[0, position]
+
+
+def old_row_read_later(s, row, position):
+    before = s.cache.clone()
+    update_cache(row, s.cache, position)
+    return before[0, position] - s.cache[0, position]
+
+
+def on_a_copy(s, row, position):
+    copy = s.cache.clone()
+    update_cache(row, copy, position)
+    s.cache[0, 0] += 1
+    return copy
+
+
+def on_a_view(s, row, position):
+    update_cache(row[:, :, :1].contiguous(), s.cache[:, 1:].view(1, -1, 1, 4), position)
+
+
+def run(write, backend):
+    declared = (write, (torch.ones(1, 1, 2, 4), 1))
+    pair = Twins(module(cache=torch.randn(1, 1024, 2, 4)), backend, write=declared)
+    for position in (0, 5, 5):
+        pair.call("write", torch.randn(1, 1, 2, 4), position)
+    return pair
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("write", [in_place, old_row_read_later])
+def test_an_op_works_in_place_where_that_is_safe(write, backend):
+    assert run(write, backend).cost("write").scratch < 1024
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("write", [on_a_copy, on_a_view])
+def test_an_op_works_on_a_copy_elsewhere(write, backend):
+    run(write, backend)
+
+
+@torch.library.custom_op("app::bump", mutates_args=["x"])
+def bump(x: torch.Tensor) -> None:
+    x.add_(1)
+
+
+@torch.library.custom_op("app::drain", mutates_args=["x"])
+def drain(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    found = x.min(), x.max()
+    x.zero_()
+    return found
+
+
+drain.register_fake(lambda x: (x.new_empty(()), x.new_empty(())))
+
+
+@pytest.mark.parametrize("name", ["bump", "drain"])
+def test_a_kernel_that_only_the_app_has_is_named_by_load(name, tmp_path):
+    builder = multientry.Builder()
+    builder.buffer("total", torch.zeros(1024))
+    builder.method(lambda s: getattr(torch.ops.app, name)(s.total), name="step")
+    program = builder.export()
+    assert program.costs["step"].copied == 0
+    program.save(tmp_path / "model.pte")
+    with pytest.raises(multientry.Error, match=f"needs a kernel for app::{name}"):
+        multientry.load(tmp_path / "model.pte")

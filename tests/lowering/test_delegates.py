@@ -1,0 +1,70 @@
+"""No delegate freezes or owns state, whoever's partitioner made it."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+from torch import nn
+from torch.export import Dim
+from twins import Twins, module
+
+import multientry
+
+BACKENDS = [pytest.param("xnnpack"), pytest.param([XnnpackPartitioner()], id="partitioner")]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_weights_biases_and_statistics_that_are_state_stay_alive(backend):
+    def apply(s, x):
+        features = s.norm(s.conv(x)).relu().transpose(1, 2)
+        return s.frozen(s.linear(features)).tanh()
+
+    def learn(s):
+        for tensor in (s.conv.bias, s.norm.running_mean, s.norm.running_var, s.linear.weight):
+            tensor.add_(0.25)
+
+    layers = {"conv": nn.Conv1d(3, 8, 3), "norm": nn.BatchNorm1d(8), "linear": nn.Linear(8, 8)}
+    model = module(**layers, frozen=nn.Linear(8, 4))
+    pair = Twins(model, backend, apply=(apply, (torch.ones(1, 3, 40),)), learn=learn)
+    for _ in range(2):
+        pair.call("apply", torch.randn(1, 3, 40))
+        pair.call("learn")
+    assert pair.cost("apply").delegated_operators > 0
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_delegate_works_between_writes_at_a_dynamic_size(backend):
+    def step(s, x):
+        s.last[: x.shape[0]] = s.first(x).relu()
+        return s.second(s.last[:2] + s.last[2:4]).sigmoid()
+
+    model = module(last=torch.zeros(8, 16), first=nn.Linear(16, 16), second=nn.Linear(16, 4))
+    pair = Twins(model, backend, step=(step, (torch.ones(3, 16),), ({0: Dim("n", max=8)},)))
+    for rows in (8, 1, 3):
+        pair.call("step", torch.randn(rows, 16))
+    assert pair.cost("step").delegated_operators >= 4
+
+
+def test_one_partitioner_needs_no_list():
+    step = (lambda s, x: s.layer(x), (torch.ones(1, 4),))
+    pair = Twins(module(layer=nn.Linear(4, 4)), XnnpackPartitioner(), step=step)
+    pair.call("step", torch.randn(1, 4))
+    assert pair.cost("step").kernel_operators == 0
+
+
+def test_weights_with_the_same_bytes_and_other_shapes_are_not_mixed_up():
+    weight = torch.randn(4, 8)
+    model = module(wide=weight, tall=weight.view(8, 4).clone())
+
+    def step(s, x):
+        return F.linear(F.linear(x, s.wide), s.tall) + x @ s.tall @ s.wide
+
+    Twins(model, step=(step, (torch.ones(2, 8),))).call("step", torch.randn(2, 8))
+
+
+@pytest.mark.parametrize("backend", ["cpu", None, [object()], 3])
+def test_an_unknown_backend_is_refused(backend):
+    builder = multientry.Builder()
+    builder.constant("answer", 42)
+    with pytest.raises(multientry.Error, match="is not a backend"):
+        builder.export(backend)

@@ -1,0 +1,177 @@
+"""Bad input gets an error that names the method, the buffer, the line and the remedy."""
+
+import pytest
+import torch
+from torch import nn
+from torch.export import Dim
+from twins import module
+
+import multientry
+from multientry.state import limits
+
+
+def refusal(step, example=(), shared=None, **options):
+    model = module(cache=module(keys=torch.zeros(4)), total=torch.zeros(4), calls=0)
+    builder = multientry.Builder(model)
+    with pytest.raises(multientry.Error) as caught:
+        if shared:
+            builder.share(shared)
+        builder.method(step, example=example, **options)
+        builder.export()
+    assert (model.calls, model.total.tolist()) == (0, [0] * 4)
+    return str(caught.value)
+
+
+def test_a_write_to_undeclared_state():
+    def step(s):
+        s.total += 1
+        s.cache.keys[0] = 1
+
+    first, line, remedy = refusal(step, shared="total").splitlines()
+    assert first == "step writes cache.keys, which is not declared as state."
+    assert line.startswith("  at test_refusals.py:") and line.endswith("s.cache.keys[0] = 1")
+    assert remedy == 'Add "cache.keys" to builder.share(...), or write to a copy.'
+
+
+def grows(s, x):
+    s.total = torch.cat([s.total, x])
+
+
+def changes_dtype(s, x):
+    s.total = s.total.double()
+
+
+def counts_in_python(s, x):
+    s.calls += 1
+
+
+def branches_on_data(s, x):
+    return x if s.total.add_(x).sum() > 0 else -x
+
+
+def leaves_torch(s, x):
+    return x.numpy()
+
+
+def draws_noise(s, x):
+    return x + torch.randn(4)
+
+
+def misfits(s, x):
+    return x @ torch.ones(3, 3)
+
+
+def smears(s, x):
+    s.total[1:] += s.total[:-1]
+
+
+def needs_a_kernel(s, x):
+    return torch.linalg.eigvals(x.view(2, 2))
+
+
+@pytest.mark.parametrize(
+    ("step", "cause", "line"),
+    [
+        (grows, "changes total from torch.float32 of shape (4,) to", "torch.cat"),
+        (changes_dtype, "to torch.float64", "s.total.double()"),
+        (counts_in_python, "changes calls, which is not a tensor", "s.calls += 1"),
+        (branches_on_data, "a value that a tensor holds only at run time", "return x if"),
+        (leaves_torch, "Tensor.numpy", "x.numpy()"),
+        (draws_noise, "random numbers", "torch.randn(4)"),
+        (misfits, "fails on its example", "x @ torch.ones"),
+        (smears, "has yet to read", "s.total[1:] +="),
+        (needs_a_kernel, "no kernel for aten.", "eigvals"),
+    ],
+)
+def test_code_that_a_file_cannot_follow(step, cause, line):
+    first, *_, place, remedy = refusal(step, (torch.ones(4),)).splitlines()
+    assert step.__name__ in first and cause in first
+    assert place.startswith("  at test_refusals.py:") and line in place
+    assert remedy.endswith(".")
+
+
+def takes_one(s, x):
+    return x + s.total
+
+
+@pytest.mark.parametrize(
+    ("example", "shapes", "message"),
+    [
+        ((), None, "The example does not fit takes_one"),
+        (torch.ones(4), None, r"example=(x,)"),
+        ((object(),), None, "holds a object"),
+        ((torch.ones(4),), ({0: Dim("n", max=3)},), "n is 4 there"),
+        ((torch.ones(4),), ({3: Dim("n", max=8)},), "does not fit dynamic_shapes at x"),
+        ((torch.ones(4),), {"y": None}, "do not fit its arguments (x)"),
+        ((torch.ones(4, 4),), ({0: Dim("n")},), "no upper bound"),
+    ],
+)
+def test_an_example_that_does_not_fit(example, shapes, message):
+    assert message in refusal(takes_one, example, dynamic_shapes=shapes)
+
+
+@pytest.mark.parametrize(
+    ("declare", "message"),
+    [
+        (lambda b: b.buffer("count", torch.ones(1)), "already a buffer named 'count'"),
+        (lambda b: b.buffer("weight", torch.ones(1)), "already has an attribute 'weight'"),
+        (lambda b: b.buffer("a.b", torch.ones(1)), "no dot"),
+        (lambda b: b.buffer("other", 3), "Pass a tensor"),
+        (lambda b: b.constant("reset", 1), "already a method named 'reset'"),
+        (lambda b: b.reset("reset_state"), "reserved"),
+        (lambda b: b.constant("multientry_x", 1), "reserved"),
+        (lambda b: b.method(lambda s: None), "lambda has no name"),
+        (lambda b: b.share("cache.*"), "matches no tensor"),
+        (lambda b: (b.reset("clear", only="nothing"), b.export()), "matches no state"),
+        (lambda b: b.export(state="mine"), "not a layout"),
+    ],
+)
+def test_a_bad_declaration(declare, message):
+    builder = multientry.Builder(nn.Linear(2, 2))
+    builder.buffer("count", torch.zeros(1))
+    builder.reset()
+    with pytest.raises(multientry.Error, match=message):
+        declare(builder)
+
+
+def test_a_builder_with_no_method():
+    with pytest.raises(multientry.Error, match="no method"):
+        multientry.Builder().export()
+
+
+def test_nesting_past_the_limit():
+    nested = torch.ones(1)
+    for _ in range(limits.NESTING + 1):
+        nested = [nested]
+    assert "nested more than" in refusal(takes_one, (nested,))
+
+
+def test_sharing_that_an_assignment_makes_and_a_write_would_show():
+    builder = multientry.Builder(module(now=torch.zeros(2), before=torch.zeros(2)))
+
+    @builder.method
+    def remember(s):
+        s.before = s.now
+
+    @builder.method
+    def bump(s):
+        s.now.add_(1)
+
+    with pytest.raises(multientry.Error, match=r"bump writes now in place(.|\n)*clone"):
+        builder.export()
+
+
+def test_a_failed_save_leaves_the_earlier_file_whole(tmp_path):
+    resource = pytest.importorskip("resource")
+    builder = multientry.Builder()
+    builder.constant("table", torch.randn(2**18))
+    program, path = builder.export(), tmp_path / "model.pte"
+    path.write_bytes(b"earlier")
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**19, before[1]))
+    try:
+        with pytest.raises(multientry.Error, match="Cannot write"):
+            program.save(path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert [(file.name, file.read_bytes()) for file in tmp_path.iterdir()] == [("model.pte", b"earlier")]
