@@ -1,7 +1,8 @@
 """The PyTorch modes that send traced code's calls to the recorder."""
 
+import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -55,6 +56,7 @@ def tracing(recorder: Recorder, assignments: Callable[[], Any]) -> Iterator[list
     """
     functions = _Functions(recorder, assignments)
     with (
+        _quiet(),
         _compiling_state_context(),
         _override_builtin_ops(),
         # Without the compiler, torch.cond hands over its Python branches as they are.
@@ -66,6 +68,17 @@ def tracing(recorder: Recorder, assignments: Callable[[], Any]) -> Iterator[list
         functions,
     ):
         yield functions.log
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """PyTorch logs what it raises. Here a failed trace is tried another way, or explained."""
+    loggers = map(logging.getLogger, (FakeTensor.__module__, "torch.fx.experimental.symbolic_shapes"))
+    with ExitStack() as stack:
+        for logger in loggers:
+            logger.addFilter(reject := lambda record: False)
+            stack.callback(logger.removeFilter, reject)
+        yield
 
 
 def _swap(arg: Any, swap: Callable[[Tensor], Tensor]) -> Any:
@@ -149,6 +162,11 @@ def _call(func: Any, args: Any, kwargs: Any) -> Any:
         return subscripts.get(*args)
     if func is Tensor.__setitem__ and subscripts.is_plain(args[1]):
         return subscripts.put(*args)
+    # As operators these have to give a real bool, and not one that is known only at run time.
+    if func in (torch.equal, Tensor.equal):
+        return args[0].shape == args[1].shape and torch.eq(*args).all().item()
+    if func in (torch.allclose, Tensor.allclose):
+        return torch.isclose(*args, **kwargs).all().item()
     if func in (torch.tensor, torch.as_tensor, Tensor.new_tensor) and args:
         data = args[-1] if func is Tensor.new_tensor else args[0]
         is_traced = any(isinstance(x, (Tensor, *_SYMBOLIC)) for x in pytree.tree_leaves(data))
