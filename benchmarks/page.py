@@ -31,7 +31,7 @@ def goals(sections: Iterable[Section]) -> str:
         goal.what: {
             "Goal": f"{goal.side} {goal.bound:g}",
             "Measured": goal.value,
-            "Worst case": goal.where,
+            "Worst case": "" if math.isnan(goal.value) else goal.where,
             "Met": "not run" if math.isnan(goal.value) else "yes" if goal.met else "**no**",
         }
         for section in sections

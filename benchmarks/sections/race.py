@@ -17,8 +17,9 @@ MB = 1e6
 def run(settings: Settings) -> Section:
     course = Course(settings.model, settings.max_length, settings.chunk)
     weights, state = _sizes(course)
+    before = read_bandwidth(weights, settings.rounds)
     raw, notes = race(course, settings)
-    bandwidth = read_bandwidth(weights, settings.rounds)
+    bandwidth = max(before, read_bandwidth(weights, settings.rounds))
     results: Results = {name: _or_nan(figures) for name, figures in raw.items()}
     facts = (
         f"{course.model} has {weights / MB:,.0f} MB of weights in float32, and "
