@@ -14,7 +14,7 @@ _ORDINARY_DTYPES = {
 }
 # These only move elements, whatever their dtype.
 _MOVERS = ("alias_copy", "as_strided_copy", "empty", "index_select", "index_put_", "zeros")
-_FOR_COMPLEX = ("_fft_c2r", "_fft_r2c", "_to_copy", "add", "cat", "mul", "view_as_real_copy")
+_FOR_COMPLEX = ("_fft_c2r", "_fft_r2c", "_to_copy", "add", "cat", "div", "view_as_real_copy")
 
 
 def is_custom(op: Any) -> bool:

@@ -11,7 +11,7 @@ from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.capture.rules import rule
 from multientry.lowering.scalars import integer_power
 
-aten, prims = torch.ops.aten, torch.ops.prims
+aten = torch.ops.aten
 
 
 def as_dtype(operand: Any, dtype: torch.dtype) -> Tensor:
@@ -118,11 +118,16 @@ def angle(recorder: Recorder, x: Tensor) -> Tensor:
     return torch.where(x.isnan(), x, (x < 0).to(x.dtype) * math.pi)
 
 
+@rule(aten.__lshift__.Tensor, aten.__lshift__.Scalar)
+def shift_left(recorder: Recorder, x: Tensor, bits: Any) -> Tensor:
+    return torch.bitwise_left_shift(x, bits)
+
+
+@rule(aten.__rshift__.Tensor, aten.__rshift__.Scalar)
+def shift_right(recorder: Recorder, x: Tensor, bits: Any) -> Tensor:
+    return torch.bitwise_right_shift(x, bits)
+
+
 @rule(aten.equal.default)
 def equal(recorder: Recorder, x: Tensor, y: Tensor) -> Any:
     return x.shape == y.shape and (x == y).all().item()
-
-
-@rule(aten.allclose.default)
-def allclose(recorder: Recorder, x: Tensor, y: Tensor, *tolerances: Any) -> Any:
-    return torch.isclose(x, y, *tolerances).all().item()

@@ -75,7 +75,9 @@ def _from_pairs(writer: Writer, pairs: Value) -> Value:
         writer.cast(writer.view(writer.narrow(pairs, len(shape), part, 1), shape), dtype)
         for part in (0, 1)
     )
-    turned = writer.pointwise(aten.mul.Tensor, imaginary, writer.scalar(1j, dtype))
+    # The optimised kernels do not multiply one complex element, nor broadcast a complex divisor.
+    divisor = writer.expand(writer.scalar(-1j, dtype), shape)
+    turned = writer.pointwise(aten.div.Tensor, imaginary, divisor)
     z = writer.pointwise(aten.add.Tensor, real, turned)
     writer.once((_pairs, z), lambda: pairs)
     return z

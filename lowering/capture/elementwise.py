@@ -180,12 +180,6 @@ def div(recorder: Recorder, x: Tensor, other: Any) -> Tensor:
     return _arithmetic(recorder, aten.div.Tensor, x, other)
 
 
-@rule(aten.floor_divide.default, aten.floor_divide.Scalar)
-def floor_divide(recorder: Recorder, x: Any, other: Any) -> Tensor:
-    """PyTorch does not tag it as pointwise, and lets a number stand for either tensor."""
-    return _arithmetic(recorder, aten.floor_divide.default, x, other)
-
-
 def _scaled(operand: Any, alpha: Any) -> Any:
     return operand if certain(alpha == 1) else operand * alpha
 

@@ -20,6 +20,8 @@ def _for_each_column(
     recorder: Recorder, size: Any, step: Callable[..., Sequence[Tensor]], *start: Tensor
 ) -> Sequence[Tensor]:
     """`step` takes the column's number, as a tensor, and what it carries."""
+    if isinstance(size, int) and size == 0:
+        return start
     first = (torch.zeros((), dtype=torch.int64), *start)
     return loop(recorder, lambda k, *_: k < size, lambda k, *x: [k + 1, *step(k, *x)], first)[1:]
 

@@ -16,15 +16,14 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from multientry.lowering.capture.assignments import BadAssignment, Untie
 from multientry.lowering.capture.lines import line_of, line_that_causes
+from multientry.lowering.capture.symbols import WIDEST_SPLIT, outcomes
 from multientry.lowering.capture.trace import Box, BranchOnDimensions, Subject, Trace, trace
 from multientry.lowering.graph import Block, walk
-from multientry.lowering.sizes import Ranges, interval, plain
 from multientry.lowering.trees import flatten
 from multientry.state import limits
 from multientry.state.errors import Error, explain
 
 _SYMBOLS_PER_TRACE = 1_000_000
-_WIDEST_SPLIT = 2**20
 
 
 @frozen(eq=False)
@@ -123,7 +122,7 @@ def _named(branch: BranchOnDimensions) -> list[tuple[Any, Any]]:
 
 def _is_splittable(box: Box, branch: BranchOnDimensions) -> bool:
     named = _named(branch)
-    return len(named) == 1 and box[named[0][1]][1] - box[named[0][1]][0] < _WIDEST_SPLIT
+    return len(named) == 1 and box[named[0][1]][1] - box[named[0][1]][0] < WIDEST_SPLIT
 
 
 def _split(box: Box, branch: BranchOnDimensions) -> Iterator[Box]:
@@ -132,18 +131,9 @@ def _split(box: Box, branch: BranchOnDimensions) -> Iterator[Box]:
         return
     ((symbol, dimension),) = _named(branch)
     low, high = box[dimension]
-    for _, run in itertools.groupby(_outcomes(branch.fact, symbol, low, high), lambda r: r[2]):
+    for _, run in itertools.groupby(outcomes(branch.fact, symbol, low, high), lambda r: r[2]):
         spans = list(run)
         yield {**box, dimension: (spans[0][0], spans[-1][1])}
-
-
-def _outcomes(fact: Any, symbol: Any, low: int, high: int) -> Iterator[tuple[int, int, bool]]:
-    least, most = Ranges({symbol: interval(low, high)}).bounds(fact)
-    if low == high or least == most:
-        yield low, high, plain(fact.xreplace({symbol: sympy.Integer(low)}))
-    else:
-        yield from _outcomes(fact, symbol, low, (low + high) // 2)
-        yield from _outcomes(fact, symbol, (low + high) // 2 + 1, high)
 
 
 def _unbounded(piece: Trace) -> str | None:

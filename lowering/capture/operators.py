@@ -10,17 +10,18 @@ from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
 
 from multientry.lowering.capture.elementwise import pointwise, refuse_smearing, wide
-from multientry.lowering.capture.recorder import Recorder
+from multientry.lowering.capture.recorder import Recorder, untraced
 from multientry.lowering.capture.views import require
 from multientry.lowering.graph import Op, Value
 from multientry.lowering.kernels import by_name, call_with, has_kernel, inputs, is_custom, positional
 from multientry.lowering.sizes import plain, shape_of
+from multientry.lowering.writer import constant
 from multientry.state.errors import Error
 
 aten = torch.ops.aten
 # Their kernels are in a library that few apps link, and PyTorch defines them by plain operators.
 _WRITTEN_IN_PYTHON = tuple(
-    f"quantized_decomposed::{name}" for name in ("quantize_", "dequantize_", "choose_qparams")
+    f"quantized_decomposed::{name}" for name in ("quantize_", "dequantize_", "choose_qparams_per")
 )
 
 
@@ -40,6 +41,8 @@ def record(recorder: Recorder, op: OpOverload, args: tuple[Any, ...], kwargs: An
             f"It draws random numbers with {op}, which would differ from eager's.\n"
             "Call model.eval(), or pass the random numbers as an argument."
         )
+    if op._opname.startswith("_foreach_"):
+        return _for_each(op, args, kwargs)
     if op.namespace == "aten" and op.is_view:
         return _view(recorder, op, args, kwargs)
     if op._schema.is_mutable:
@@ -51,15 +54,47 @@ def record(recorder: Recorder, op: OpOverload, args: tuple[Any, ...], kwargs: An
         if torch.Tag.pointwise in op.tags:
             return pointwise(recorder, op, positional(op, args, kwargs), like)
         return _kernel(recorder, op, positional(op, args, kwargs), like)
+    return _decomposed(recorder, op, args, kwargs)
+
+
+def _decomposed(recorder: Recorder, op: OpOverload, args: tuple[Any, ...], kwargs: Any) -> Any:
     # A primitive's body is the operator that it stands for, which may be where it came from.
     body = getattr(op, "impl_aten", None) or decomposition_table.get(op)
-    if body is None:
-        raise recorder.no_kernel(op)
+    if body is None or recorder.is_circular(op):
+        return _from_constants(recorder, op, args, kwargs)
     with recorder.decomposing(op):
         result = body(*args, **kwargs)
     if result is NotImplemented:
         raise recorder.no_kernel(op)
     return result
+
+
+def _from_constants(recorder: Recorder, op: OpOverload, args: tuple[Any, ...], kwargs: Any) -> Any:
+    """A window or a table that follows from constants alone needs no kernel."""
+
+    def real(leaf: Any) -> Any:
+        known = recorder.known(recorder.read(leaf)) if isinstance(leaf, Tensor) else plain(leaf)
+        if op._schema.is_mutable or isinstance(known, sympy.Basic) or known is None is not leaf:
+            raise recorder.no_kernel(op)
+        return known
+
+    args, kwargs = pytree.tree_map(real, (args, kwargs))
+    with untraced():
+        results = op(*args, **kwargs)
+        if any(x.is_quantized for x in pytree.tree_leaves(results) if isinstance(x, Tensor)):
+            raise recorder.no_kernel(op)
+        stored = pytree.tree_map_only(Tensor, lambda x: constant(x.contiguous()), results)
+    return pytree.tree_map_only(Value, recorder.tensor, stored)
+
+
+def _for_each(op: OpOverload, args: tuple[Any, ...], kwargs: Any) -> Any:
+    """`_foreach_add` and the like, which apply an operator to each tensor of a list."""
+    single = getattr(aten, op._opname.removeprefix("_foreach_"))
+    results = [
+        single(*(arg[index] if isinstance(arg, list) else arg for arg in args), **kwargs)
+        for index in range(len(next(arg for arg in args if isinstance(arg, list))))
+    ]
+    return results if op._schema.returns else None
 
 
 def _view(recorder: Recorder, op: OpOverload, args: tuple[Any, ...], kwargs: Any) -> Any:
@@ -79,9 +114,13 @@ def _change_view(recorder: Recorder, op: OpOverload, args: tuple[Any, ...], kwar
     x, view = args[0], _sibling(op, op._opname[:-1])
     if view is None or not view.is_view:
         raise Error(f"It calls {op}, which moves a tensor's memory.\nMake a new tensor instead.")
-    result = view(*args, **kwargs)
-    recorder.fake_call(aten.as_strided_.default, x, result.shape, result.stride())
-    return recorder.place(x, recorder.view_of(result).memory, recorder.view_of(result).offset)
+    return _move(recorder, x, view(*args, **kwargs))
+
+
+def _move(recorder: Recorder, x: Tensor, to: Tensor) -> Tensor:
+    with untraced(), recorder.fake_mode:
+        x.set_(recorder.blank(to.dtype, to.shape, to.stride()))
+    return recorder.place(x, recorder.view_of(to).memory, recorder.view_of(to).offset)
 
 
 def _write(recorder: Recorder, op: OpOverload, args: tuple[Any, ...], kwargs: Any) -> Any:
@@ -90,14 +129,19 @@ def _write(recorder: Recorder, op: OpOverload, args: tuple[Any, ...], kwargs: An
     name = op._opname.replace("__i", "__") if op._opname.endswith("__") else op._opname.rstrip("_")
     pure = _sibling(op, op._opname if outs else name)
     if pure is None:
-        raise recorder.no_kernel(op)
+        return _decomposed(recorder, op, args, kwargs)
     targets = [kwargs[out] for out in outs] or [args[0]]
-    results = pure(*args, **{key: arg for key, arg in kwargs.items() if key not in outs})
+    options = {key: arg for key, arg in kwargs.items() if key not in outs}
+    if outs and any(a.name == "dtype" and a.kwarg_only for a in pure._schema.arguments):
+        options["dtype"] = options.get("dtype") or targets[0].dtype
+    results = pure(*args, **options)
     for target, result in zip(
         pytree.tree_leaves(targets), pytree.tree_leaves(results), strict=True
     ):
         if not torch.can_cast(result.dtype, target.dtype):
             raise RuntimeError(f"a result of {result.dtype} cannot be written to {target.dtype}")
+        if outs and 0 in shape_of(target.shape) and recorder.view_of(target).memory in recorder.made:
+            _move(recorder, target, target.new_empty(result.shape))  # Eager resizes an empty `out`.
         message = "a result does not have the shape of the tensor that it is written to"
         require(recorder, result.dim() == target.dim(), message)
         for own, size in zip(result.shape, target.shape, strict=True):
@@ -138,7 +182,7 @@ def _kernel(recorder: Recorder, op: OpOverload, args: list[Any], like: Any) -> A
         # Eager lets a 0-dim tensor stand for one of one element, which ends some kernels' process.
         result = call_with(op, [args[0].view(1), *args[1:]])
         return pytree.tree_map(lambda x: x.view(()), result)
-    if all(0 in shape_of(x.shape) for x in likes):
+    if torch.Tag.dynamic_output_shape not in op.tags and all(0 in shape_of(x.shape) for x in likes):
         return pytree.tree_map(lambda x: torch.zeros(x.shape, dtype=x.dtype), like)
     operands = tuple(named.values())
 

@@ -91,7 +91,7 @@ def adaptive_max_pool(recorder: Recorder, x: Tensor, counts: Any) -> Any:
 
 
 def _in_two_passes(x: Tensor, over_planes: Any, over_depth: Any) -> Tensor:
-    planes = over_planes(x.to(wide(x.dtype)).flatten(0, -4))
+    planes = over_planes(x.to(wide(x.dtype)).flatten(-4, -3)).unflatten(-3, x.shape[-4:-2])
     result = over_depth(planes.flatten(-2))
     return result.view(*x.shape[:-3], result.shape[-2], *planes.shape[-2:]).to(x.dtype)  # type: ignore[no-any-return]
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.ao.quantization.fx._decomposed  # Defines the operators.
 from torch import Tensor
 
 from multientry.lowering.capture.arithmetic import as_dtype
@@ -30,3 +31,13 @@ def fake_quantize_channels(
 ) -> Any:
     shape = [-1] + [1] * (x.dim() - dim - 1)
     return fake_quantize(recorder, x, scale.view(shape), zero.view(shape), *limits)
+
+
+@rule(torch.ops.quantized_decomposed.choose_qparams.tensor)
+def choose_scale(
+    recorder: Recorder, x: Tensor, least: int, most: int, epsilon: float, _dtype: Any
+) -> tuple[Tensor, Tensor]:
+    """PyTorch's own definition reads the range of `x` in Python."""
+    low, high = x.min().clamp(max=0), x.max().clamp(min=0)
+    scale = ((high - low) / (most - least)).float().clamp(min=epsilon).view(1)
+    return scale.double(), (least - (low / scale).round()).clamp(least, most).long()

@@ -92,18 +92,23 @@ class Recorder:
 
     def fake_call(self, op: Any, *args: Any, **kwargs: Any) -> Any:
         """The dtypes, sizes and strides of a call's results. Nothing is recorded."""
+        # To rebuild a cached view, PyTorch asks in Python whether its symbolic sizes fit.
+        self.fake_mode.cache_enabled = not (op.is_view and self.symbols.var_to_range)
         with untraced(), self.fake_mode:
             return op(*args, **kwargs)
 
     @contextmanager
     def decomposing(self, op: Any) -> Iterator[None]:
-        if self._decomposing.count(op) > 1:
+        if self.is_circular(op):
             raise self.no_kernel(op)
         self._decomposing.append(op)
         try:
             yield
         finally:
             self._decomposing.pop()
+
+    def is_circular(self, op: Any) -> bool:
+        return self._decomposing.count(op) > 1
 
     def no_kernel(self, op: Any, case: str = "") -> Error:
         called = self._decomposing[0] if self._decomposing else op

@@ -15,7 +15,7 @@ from multientry.lowering.capture.rules import rule
 from multientry.lowering.sizes import dense_strides, shape_of
 
 aten = torch.ops.aten
-_LONGEST_UNROLLED = 32
+LONGEST_UNROLLED = 32
 
 # From the projected input, the projected hidden state and the last state, to the next state.
 Cell = Callable[[Tensor, Tensor, list[Tensor]], list[Tensor]]
@@ -46,7 +46,7 @@ def _scan(
         output, *rest = cell(frame, linear(state[0], hidden_weight, hidden_bias), state)
         return [linear(output, *projection) if projection else output, *rest]
 
-    if isinstance(length, int) and length <= _LONGEST_UNROLLED:
+    if isinstance(length, int) and length <= LONGEST_UNROLLED:
         states = [start]
         for frame in projected.unbind():
             states.append(advance(frame, states[-1]))
@@ -54,9 +54,9 @@ def _scan(
 
     def step(time: Tensor, outputs: Tensor, *state: Tensor) -> list[Tensor]:
         # The loop's own condition keeps the time in range, so it needs no check.
-        frame = gather(writer, recorder.read(projected), _frame(recorder, projected, time))
+        frame = gather(writer, recorder.read(projected), frame_at(recorder, projected, time))
         new = advance(recorder.tensor(frame), list(state))
-        place = _frame(recorder, outputs, time)
+        place = frame_at(recorder, outputs, time)
         written = scatter(writer, recorder.read(outputs), place, recorder.read(new[0]))
         return [time + 1, recorder.tensor(written), *new]
 
@@ -66,7 +66,7 @@ def _scan(
     return outputs, last
 
 
-def _frame(recorder: Recorder, sequence: Tensor, time: Tensor) -> Selection:
+def frame_at(recorder: Recorder, sequence: Tensor, time: Tensor) -> Selection:
     shape = shape_of(sequence.shape)
     (_, stride), *axes = zip(shape, dense_strides(shape), strict=True)
     return Selection(tuple(axes), 0, ((recorder.read(time), stride),))

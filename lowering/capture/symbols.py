@@ -1,6 +1,7 @@
 """Symbolic sizes and numbers, and what happens when traced code asks about them."""
 
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import sympy
@@ -12,6 +13,8 @@ from multientry.lowering.capture.dimensions import Dimension
 from multientry.lowering.capture.lines import current_line
 from multientry.lowering.sizes import Ranges, interval, plain
 from multientry.lowering.writer import Writer
+
+WIDEST_SPLIT = 2**20
 
 
 class SizeBranch(BaseException):
@@ -82,7 +85,16 @@ class Symbols(ShapeEnv):
             return hint
         if fact is expr and _in_assert_statement():
             return self.guard_or_defer_runtime_assert(expr, "")
+        if self._holds_throughout(fact):
+            return hint
         raise SizeBranch(fact, current_line())
+
+    def _holds_throughout(self, fact: sympy.Basic) -> bool:
+        """By trying the sizes, where sympy finds no proof."""
+        symbol, *others = fact.free_symbols
+        low, high = self.writer.ranges.bounds(symbol)
+        is_narrow = not others and high - low < WIDEST_SPLIT
+        return is_narrow and all(holds for *_, holds in outcomes(fact, symbol, low, high))
 
     def guard_or_defer_runtime_assert(  # type: ignore[override]
         self, orig_expr: Any, msg: str, fx_node: Any = None
@@ -106,6 +118,16 @@ class Symbols(ShapeEnv):
         if expr.free_symbols <= self.backed_var_to_val.keys():
             return plain(expr.xreplace(self.backed_var_to_val))
         return None
+
+
+def outcomes(fact: Any, symbol: Any, low: int, high: int) -> Iterator[tuple[int, int, bool]]:
+    """Spans that cover the range, each with the truth of the fact throughout it."""
+    least, most = Ranges({symbol: interval(low, high)}).bounds(fact)
+    if low == high or least == most:
+        yield low, high, plain(fact.xreplace({symbol: sympy.Integer(low)}))
+    else:
+        yield from outcomes(fact, symbol, low, (low + high) // 2)
+        yield from outcomes(fact, symbol, (low + high) // 2 + 1, high)
 
 
 def _holds_almost_always(fact: sympy.Basic) -> bool:

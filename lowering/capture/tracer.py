@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._functorch import is_functorch_wrapped_tensor
 from torch._dispatch.python import enable_python_dispatcher
 from torch._export.non_strict_utils import _override_builtin_ops
 from torch._export.utils import _compiling_state_context
@@ -38,6 +39,7 @@ from multientry.lowering.capture.lines import current_line
 from multientry.lowering.capture.operators import record
 from multientry.lowering.capture.recorder import Recorder, untraced
 from multientry.lowering.capture.rules import RULES
+from multientry.lowering.capture.scans import SCANS
 from multientry.lowering.kernels import positional
 from multientry.lowering.sizes import plain
 from multientry.lowering.writer import constant
@@ -83,7 +85,8 @@ def _quiet() -> Iterator[None]:
 
 def _swap(arg: Any, swap: Callable[[Tensor], Tensor]) -> Any:
     if isinstance(arg, Tensor):
-        return swap(arg)
+        # Under vmap a tensor wraps another, which is the one that reaches the operators.
+        return arg if is_functorch_wrapped_tensor(arg) else swap(arg)
     if type(arg) in (list, tuple):
         return type(arg)([_swap(item, swap) for item in arg])
     return {key: _swap(item, swap) for key, item in arg.items()} if type(arg) is dict else arg
@@ -130,7 +133,7 @@ class _Functions(TorchFunctionMode):
         self.recorder.fakes[id(tensor)] = (tensor, alias)
         self.recorder.repointed[id(tensor)] = alias
 
-    def _control(self, op: HigherOrderOperator, *args: Any) -> Any:
+    def _control(self, op: HigherOrderOperator, *args: Any, **_hints: Any) -> Any:
         before = self.assignments()
         with self:
             if op.name() == "cond":
@@ -145,6 +148,8 @@ class _Functions(TorchFunctionMode):
                     lambda *now: pytree.tree_leaves(step(*now, *extra)),
                     carried,
                 )
+            elif op.name() in SCANS:
+                result = SCANS[op.name()](self.recorder, *args)
             else:
                 raise Error(
                     f"It uses {op.name()}.\nUse torch.cond, torch.while_loop or a for loop."
