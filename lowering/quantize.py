@@ -1,9 +1,10 @@
 """Quantising the weights of linear layers, once for all methods. State is never among them.
 
-"int8" keeps activations in floating point, with a scale for each output. "int4" has a scale for
-each group of inputs, and rounds each row of activations to 8 bits, as XNNPACK's kernel needs.
+8-bit weights have a scale for each output, and 4-bit weights one for each group of inputs. Each
+row of a layer's input is rounded to 8 bits as it runs, so that the kernels multiply integers.
 """
 
+import functools
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -44,9 +45,15 @@ def quantized_weights(
         and weight.is_contiguous()
         and weight.untyped_storage().nbytes() > 0
         and weight.untyped_storage().data_ptr() not in taken
-        and (scheme == "int8" or weight.shape[1] % GROUP_SIZE == 0)
     }
-    made = {key: _quantized(weight.detach(), scheme) for key, weight in weights.items()}
+    # A table that is also an embedding loses the most at 4 bits, and would be stored twice.
+    tables = {id(m.weight) for m in attributes.model.modules() if isinstance(m, nn.Embedding)}
+
+    def bits(weight: torch.Tensor) -> int:
+        is_grouped = weight.shape[1] % GROUP_SIZE == 0 and id(weight) not in tables
+        return 4 if scheme == "int4" and is_grouped else 8
+
+    made = {key: _quantized(weight.detach(), bits(weight)) for key, weight in weights.items()}
     return {name: made[id(t)] for name, t in attributes.tensors.items() if id(t) in made}
 
 
@@ -66,11 +73,11 @@ def quantized_sources(
                 f"{name} shares memory with another tensor, so it cannot be quantised. Clone it."
             )
         if source not in found:
-            found[source] = _stored(tensor, source.names, scheme)
+            found[source] = _stored(tensor, source.names)
     if not found:
         raise Error(
             f'quantize="{scheme}" found nothing to quantise. It takes the float32 weights of '
-            f"nn.Linear layers that are not state, with a multiple of {GROUP_SIZE} inputs for int4."
+            "nn.Linear layers that are not state."
         )
     return found
 
@@ -93,30 +100,32 @@ def quantize(function: Function, quantized: dict[Value, Quantized]) -> Function:
     return rewrite(needed, lambda *_: None, rounded)
 
 
-def _quantized(weight: torch.Tensor, scheme: str) -> Any:
+def _quantized(weight: torch.Tensor, bits: int) -> Any:
     # torchao takes seconds to import, and most exports do not need it.
-    from torchao.quantization import IntxUnpackedToInt8Tensor as Tensor
+    from torchao.quantization import IntxUnpackedToInt8Tensor
 
-    if scheme == "int8":
-        return Tensor.from_hp(weight, (1, weight.shape[1]), torch.int8)
-    # XNNPACK keeps these scales in bfloat16, so the weights are rounded against such scales.
-    first = Tensor.from_hp(weight, (1, GROUP_SIZE), torch.int4)
-    return Tensor.from_hp(
-        weight,
+    convert = functools.partial(
+        IntxUnpackedToInt8Tensor.from_hp, weight, activation_quantization="int8_asym_per_token"
+    )
+    if bits == 8:
+        return convert((1, weight.shape[1]), torch.int8)
+    low, high = weight.unflatten(1, (-1, GROUP_SIZE)).aminmax(dim=-1)
+    # XNNPACK keeps these scales in bfloat16, and needs them positive.
+    scales = torch.maximum(high / 7, low / -8).clamp(min=1e-30).bfloat16().float()
+    return convert(
         (1, GROUP_SIZE),
         torch.int4,
-        activation_quantization="int8_asym_per_token",
         intx_choose_qparams_algorithm=None,
-        custom_scale=first.scale.bfloat16().float(),
-        custom_zero_point=first.zero_point,
+        custom_scale=scales,
+        custom_zero_point=torch.zeros_like(scales, dtype=torch.int8),
     )
 
 
-def _stored(tensor: Any, names: tuple[str, ...], scheme: str) -> Quantized:
+def _stored(tensor: Any, names: tuple[str, ...]) -> Quantized:
     integers = constant(tensor.qdata.contiguous(), names)
     scales = tensor.scale.reshape(len(tensor.qdata), -1).contiguous()
     scale_names = tuple(f"{name} scales" for name in names)
-    if scheme == "int8":
+    if tensor.target_dtype == torch.int8:
         return Quantized(8, integers, integers, constant(scales, scale_names))
     nibbles = (tensor.qdata + 8).to(torch.uint8)
     packed = constant((nibbles[:, 1::2] << 4 | nibbles[:, ::2]).contiguous(), names)
@@ -125,8 +134,8 @@ def _stored(tensor: Any, names: tuple[str, ...], scheme: str) -> Quantized:
 
 def _linear(writer: Writer, node: Node, weight: Quantized) -> Value:
     x, _, _, bias = node.args
-    # State cannot be packed, and XNNPACK's 8-bit kernel would multiply a bias by the scales.
-    packed = bias if bias is not None and bias.data is not None and weight.bits == 4 else None
+    # A bias that is state cannot be packed with the weights.
+    packed = bias if bias is not None and bias.data is not None else None
     args = (x, weight.stored, weight.scales, packed, weight.bits)
     result = writer.call(Op.QUANTIZED_LINEAR, *args, dtype=x.dtype, shape=node.result.shape)
     return result if bias is packed else writer.pointwise(aten.add.Tensor, result, bias)

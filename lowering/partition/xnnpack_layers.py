@@ -54,11 +54,13 @@ def quantized_linear(graph: Subgraph, node: Node) -> None:
     else:
         datatype = types.xnn_datatype_qbint4
         quantization = xnn.PerChannelGroupQuant([], 0, GROUP_SIZE, **where)
-        rounded = graph.tensor(x.shape, types.xnn_datatype_qdint8, xnn.PerTokenDynamicQuant(1))
-        number = graph.add(xnn.XNNConvert, x.shape, rounded, input_id=number)
+    rounded = graph.tensor(x.shape, types.xnn_datatype_qdint8, xnn.PerTokenDynamicQuant(1))
+    number = graph.add(xnn.XNNConvert, x.shape, rounded, input_id=number)
     shape = (stored.shape[0], x.shape[-1])
+    # The cache does not see the bias of a quantised layer, though it is packed with the weights.
+    use = (bits, digest(scales), bias and digest(bias))
     weight = graph.weight(
-        stored, shape, bits, digest(scales), datatype=datatype, quantization=quantization
+        stored, shape, *use, datatype=datatype, quantization=quantization
     )
     graph.plain[node.result] = _linear(graph, number, weight, bias, node.result.shape)
 

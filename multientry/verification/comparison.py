@@ -21,18 +21,21 @@ class Tolerance:
 
     rtol: float
     atol: float
+    # Takes the largest size in place of the median.
+    of_largest: bool = False
 
 
 _DEFAULT = Tolerance(1e-3, 1e-5)
 _BY_DTYPE = {torch.float16: Tolerance(2e-2, 2e-3), torch.bfloat16: Tolerance(1e-1, 2e-2)}
 # The 4-bit kernels round activations to 8 bits, where the least error can tip one by a whole step.
-_INT4 = Tolerance(1e-1, 2e-2)
+# That step is a share of the largest activation.
+_QUANTIZED = Tolerance(1e-1, 2e-2, of_largest=True)
 
 
 def default_tolerance(dtypes: Iterable[torch.dtype], quantize: str | None) -> Tolerance:
     """That of the coarsest arithmetic in a program, whose error reaches all that follows it."""
     candidates = [_BY_DTYPE.get(dtype, _DEFAULT) for dtype in dtypes]
-    return max([_INT4 if quantize == "int4" else _DEFAULT, *candidates], key=lambda t: t.rtol)
+    return max([_QUANTIZED if quantize else _DEFAULT, *candidates], key=lambda t: t.rtol)
 
 
 @frozen
@@ -90,7 +93,8 @@ def _tensor_detail(actual: Tensor, eager: Tensor, tolerance: Tolerance) -> str:
 def _close(ours: Tensor, theirs: Tensor, tolerance: Tolerance) -> Tensor:
     finite = theirs.isfinite()
     sizes = theirs.abs()
-    typical = sizes[finite].median() if finite.any() else 0
+    pick = torch.max if tolerance.of_largest else torch.median
+    typical = pick(sizes[finite]) if finite.any() else 0
     allowed = tolerance.atol + tolerance.rtol * sizes.clamp(min=typical)
     return (finite & ((ours - theirs).abs() <= allowed)) | (ours.isnan() & theirs.isnan())
 

@@ -62,6 +62,16 @@ def test_weights_with_the_same_bytes_and_other_shapes_are_not_mixed_up():
     Twins(model, step=(step, (torch.ones(2, 8),))).call("step", torch.randn(2, 8))
 
 
+def test_one_weight_with_several_biases_is_not_mixed_up():
+    def step(s, x):
+        linears = [F.linear(x, s.weight, bias) for bias in (None, s.one, s.other)]
+        convolutions = [F.conv1d(x.T[None], s.weight[..., None], b) for b in (None, s.one, s.other)]
+        return linears, convolutions
+
+    model = module(weight=torch.randn(4, 8), one=torch.randn(4), other=torch.randn(4))
+    Twins(model, step=(step, (torch.ones(2, 8),))).call("step", torch.randn(2, 8))
+
+
 @pytest.mark.parametrize("backend", ["cpu", None, [object()], 3])
 def test_an_unknown_backend_is_refused(backend):
     builder = multientry.Builder()

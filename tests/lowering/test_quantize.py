@@ -3,7 +3,12 @@ import copy
 import pytest
 import torch
 from torch import nn
-from torchao.quantization import IntxWeightOnlyConfig, PerAxis, quantize_
+from torchao.quantization import (
+    Int8DynamicActivationIntxWeightConfig,
+    IntxWeightOnlyConfig,
+    PerAxis,
+    quantize_,
+)
 
 import multientry
 
@@ -43,8 +48,9 @@ def test_eight_bit_weights_give_what_torchao_gives_and_state_stays_alive(tmp_pat
     model = Model().requires_grad_(False)
     builder_of(model).export(quantize="int8").save(tmp_path / "model.pte")
     eager = copy.deepcopy(model)
-    config = IntxWeightOnlyConfig(torch.int8, PerAxis(0))
-    quantize_(eager, config, lambda _, name: name in ("embedding", "mix", "head"))
+    quantize_(eager.embedding, IntxWeightOnlyConfig(torch.int8, PerAxis(0)), lambda *_: True)
+    config = Int8DynamicActivationIntxWeightConfig(torch.int8, PerAxis(0))
+    quantize_(eager, config, lambda _, name: name in ("mix", "head"))
     session = multientry.load(tmp_path / "model.pte")
     for token in torch.tensor([[3], [90], [17]]):
         torch.testing.assert_close(session.step(token), eager.step(token), rtol=1e-4, atol=1e-4)
@@ -97,7 +103,7 @@ def test_weights_that_differ_only_in_scale_are_not_mixed_up(tmp_path):
     ],
 )
 def test_a_quantisation_that_cannot_be_done_is_refused(options, message):
-    builder = multientry.Builder(nn.Linear(5, 5))
+    builder = multientry.Builder(nn.LayerNorm(5))
     builder.method(lambda s, x: s(x), example=(torch.ones(5),), name="apply")
     with pytest.raises(multientry.Error, match=message):
         builder.export(**options)
