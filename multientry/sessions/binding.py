@@ -45,8 +45,9 @@ def open_program(source: bytes | str) -> Any:
 
 
 def _load_program(source: bytes | str, **options: Any) -> Any:
-    load = _C._load_program_from_buffer if isinstance(source, bytes) else _C._load_program
-    return load(source, **options)
+    if isinstance(source, bytes):
+        return _C._load_program_from_buffer(source, **options)
+    return _C._load_program(source, **options)
 
 
 class _ThreadLog(io.StringIO):

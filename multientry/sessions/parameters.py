@@ -38,6 +38,7 @@ def binder(
             if passing == "either" and name in unused:
                 raise refusal(f"Argument {name} of {method} was passed twice")
         missing = None
+        value: Any
         for name, passing, default in steps[len(values) :]:
             if passing == "args":
                 value = tuple(args[positions:])

@@ -50,7 +50,7 @@ def _named_tuple(fields: tuple[str | int, ...]) -> Any:
             return dict(zip(fields, self, strict=True))
 
         def _replace(self, /, **changes: Any) -> "Result":
-            return Result(*{**self._asdict(), **changes}.values())
+            return Result(*(self._asdict() | changes).values())
 
         def __reduce__(self) -> tuple[Any, ...]:
             return _rebuild, (fields, tuple(self))

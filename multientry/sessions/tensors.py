@@ -18,7 +18,8 @@ def as_tensor(value: Any) -> torch.Tensor:
     if isinstance(value, np.ndarray | np.generic):
         try:
             # torch takes no array that is reversed, read-only, unaligned or of another byte order.
-            return torch.from_numpy(np.require(value, value.dtype.newbyteorder("="), "CAWE"))
+            native = value.dtype.newbyteorder("=")
+            return torch.from_numpy(np.require(np.asarray(value), native, ["C", "A", "W"]))
         except TypeError:
             raise Unfit(f"an array of dtype {value.dtype}") from None
     if not isinstance(value, torch.Tensor):

@@ -98,7 +98,7 @@ def verify(
         if not calls and not sequences:
             raise Error("With sequences=0 and no script there is nothing to verify. Pass either.")
         tolerance = default_tolerance(_dtypes(attributes, manifest), manifest.quantize)
-        given = {"rtol": rtol, "atol": atol}
+        given: dict[str, Any] = {"rtol": rtol, "atol": atol}
         tolerance = attrs.evolve(tolerance, **{k: v for k, v in given.items() if v is not None})
         replay = Replay(session, Eager(declarations, attributes, manifest), tolerance)
         try:

@@ -23,7 +23,7 @@ _ATTEMPTS = ((True, True), (True, True), (True, True), (False, True), (False, Fa
 
 def example_of(entry: EntryPoint | None) -> inspect.BoundArguments:
     if isinstance(entry, MethodDeclaration):
-        return inspect.BoundArguments(entry.signature(), entry.arguments())  # type: ignore[arg-type]
+        return inspect.BoundArguments(entry.signature(), entry.arguments())
     return inspect.Signature().bind()
 
 
@@ -117,7 +117,7 @@ class Explorer:
         example = example_of(self._entries.get(name))
         for bold, rejects_nan in _ATTEMPTS if signature.inputs() else ():
             values = self._sampler.arguments(signature, example.arguments, sizes, bold)
-            bound = inspect.BoundArguments(example.signature, values)  # type: ignore[arg-type]
+            bound = inspect.BoundArguments(example.signature, values)
             if self._replay.step(Call(name, bound.args, bound.kwargs), rejects_nan):
                 return
         self._replay.step(self._example(name))

@@ -4,6 +4,7 @@ import pytest
 import torch
 from editing import Draft, move, offset
 from session_programs import Notebook, Signatures, rand, saved
+from tiny_models import tiny
 from torch import nn
 from torch.export import Dim
 
@@ -247,3 +248,13 @@ def test_half_precision_gets_a_tolerance_that_fits_it(tmp_path, dtype):
     assert multientry.verify(recurrent(dtype=dtype), path, sequences=2).compared["step"] > 50
     with pytest.raises(Mismatch, match="buffer hidden"):
         multientry.verify(recurrent(seed=1, dtype=dtype), path)
+
+
+def test_an_activation_that_rounds_the_other_way_is_no_mismatch(tmp_path):
+    builder = multientry.recipes.causal_lm(tiny("llama"), max_length=32)
+    path = saved(builder, tmp_path / "int4.pte", quantize="int4")
+    assert multientry.verify(builder, path).compared["step"] > 0
+    tuned = tiny("llama")
+    tuned.model.layers[1].mlp.down_proj.weight.data *= 1.5
+    with pytest.raises(Mismatch, match="First in result"):
+        multientry.verify(multientry.recipes.causal_lm(tuned, max_length=32), path)
