@@ -22,7 +22,7 @@ from multientry.lowering.layout import Layout, lay_out, weights_digest
 from multientry.lowering.options import Options
 from multientry.lowering.partition import partition
 from multientry.lowering.plan import plan
-from multientry.lowering.products import products_as_kernels, share_repeats, skip_empty_products
+from multientry.lowering.products import products_as_kernels, share_repeats, skip_empty_products, split_by_head
 from multientry.lowering.quantize import Quantized, quantize, quantized_sources
 from multientry.lowering.scalars import lower_numbers
 from multientry.lowering.schedule import schedule
@@ -103,7 +103,8 @@ def _optimised(function: Function, shared: _Shared) -> Function:
     function = lower_numbers(evolve(function, body=pruned(function.body)))
     function = quantize(function, shared.quantized)
     function = lower_attention(function, set(shared.layout.values))
-    function = fold(share_repeats(function), shared.folded)
+    function = split_by_head(share_repeats(function), shared.layout.values)
+    function = fold(function, shared.folded)
     function = skip_empty_products(function)
     shared.report("partition", function.name)
     function = partition(schedule(function), shared.options)

@@ -1,7 +1,7 @@
 """Matrix products: without a copy of a repeated operand, and in the forms that kernels take."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import sympy
 import torch
@@ -11,11 +11,30 @@ from multientry.lowering.sizes import equal, plain, quotient
 from multientry.lowering.writer import Writer, rewrite
 
 aten = torch.ops.aten
+# Outside these bounds, more operators cost more than the copy that they save.
+_MOST_ROWS, _MOST_HEADS, _SMALLEST_HEAD = 16, 64, 32 * 2**10
 
 
 def share_repeats(function: Function) -> Function:
     """Where several matrices meet the same one, as grouped heads do, stacks them as its rows."""
     return rewrite(function, _share_repeats)
+
+
+def split_by_head(function: Function, state: Collection[Value]) -> Function:
+    """Multiplies a few rows by each head's part of a cache in turn.
+
+    One head's part is contiguous, so it can be read where it lies. Several have to be copied.
+    """
+    versions = set(state)
+
+    def rule(writer: Writer, node: Node) -> Sequence[Value] | None:
+        passes_on = node.op is Op.VIEW or node.op is aten.index_put_.default
+        if passes_on and node.args[0] in versions:
+            versions.add(node.result)
+        take = writer.producer(writer.unviewed(node.args[1]), Op.TAKE) if node.op is Op.MATMUL else None
+        return _by_head(writer, node, take) if take and take.args[0] in versions else None
+
+    return rewrite(function, rule)
 
 
 def skip_empty_products(function: Function) -> Function:
@@ -44,6 +63,26 @@ def _share_repeats(writer: Writer, node: Node) -> Sequence[Value] | None:
     rows = writer.view(left, (count, plain(sizes[at] * left.shape[-2]), left.shape[-1]))
     product = writer.matmul(rows, writer.view(once, (count, *matrix)), transposed, bias)
     return [writer.view(product, node.result.shape)]
+
+
+def _by_head(writer: Writer, node: Node, take: Node) -> Sequence[Value] | None:
+    left, right, transposed, bias = node.args
+    base, sizes, strides, offset = take.args
+    heads, rows = math.prod(right.shape[:-2]), left.shape[-2]
+    is_decoding = isinstance(rows, int) and rows <= _MOST_ROWS and math.prod(left.shape[:-2]) == heads
+    is_by_head = sizes[0] == heads and strides[1:] == (1,) and isinstance(offset + strides[0], int)
+    if not (is_decoding and is_by_head and isinstance(heads, int) and heads <= _MOST_HEADS):
+        return None
+    if writer.ranges.nbytes(right) < heads * _SMALLEST_HEAD or node.result.shape[:-2] != right.shape[:-2]:
+        return None
+    left, parts = writer.view(left, (heads, *left.shape[-2:])), []
+    for head in range(heads):
+        part = writer.take(base, sizes[1:], (1,), offset + head * strides[0])
+        part = writer.view(part, (1, *right.shape[-2:]))
+        parts.append(writer.matmul(writer.narrow(left, 0, head, 1), part, transposed, bias))
+    shape = (heads, *parts[0].shape[1:])
+    joined = writer.call(aten.cat.default, tuple(parts), 0, dtype=left.dtype, shape=shape)
+    return [writer.view(joined, node.result.shape)]
 
 
 def _as_kernels(writer: Writer, node: Node) -> Sequence[Value] | None:

@@ -87,6 +87,11 @@ class Slice:
 def as_slice(numel: Number, sizes: Shape, strides: Shape, offset: Number) -> Slice | None:
     if not strides or 0 in strides:
         return None
+    if strides == (1,) and not isinstance(sizes[0], int):
+        # One of several equal parts, whose size is dynamic.
+        count, place = quotient(numel, sizes[0]), quotient(offset, sizes[0])
+        is_part = isinstance(count, int) and isinstance(place, int)
+        return Slice((count, *sizes), [place, 0], (1, *sizes), [0, 1]) if is_part else None  # type: ignore[list-item]
     order = sorted(range(len(sizes)), key=lambda axis: -magnitude(strides[axis]))
     steps, kept = [strides[axis] for axis in order], [sizes[axis] for axis in order]
     if steps[-1] != 1:

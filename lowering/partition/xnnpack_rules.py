@@ -7,24 +7,21 @@ from typing import Any
 import torch
 from executorch.backends.xnnpack.serialization import xnnpack_graph_schema as xnn
 
-from multientry.lowering.graph import Node, Op, values
+from multientry.lowering.graph import Node, Op, Value, values
 from multientry.lowering.kernels import by_name
 from multientry.lowering.partition import xnnpack_layers as layers
 from multientry.lowering.partition.subgraph import NO_VALUE, Subgraph, Unsupported, need, with_channels_last
 from multientry.lowering.strides import as_slice
 
 aten = torch.ops.aten
+# XNNPACK's sqrt, log and exp give finite numbers or NaN where eager's give infinity, or the reverse.
 _UNARY = {
     aten.abs.default: xnn.XNNAbs,
     aten.ceil.default: xnn.XNNCeiling,
-    aten.exp.default: xnn.XNNExp,
     aten.floor.default: xnn.XNNFloor,
     aten.gelu.default: xnn.XNNGelu,
-    aten.log.default: xnn.XNNLog,
     aten.neg.default: xnn.XNNNegate,
-    aten.rsqrt.default: xnn.XNNReciprocalSquareRoot,
     aten.sigmoid.default: xnn.XNNSigmoid,
-    aten.sqrt.default: xnn.XNNSquareRoot,
     aten.tanh.default: xnn.XNNTanh,
 }
 _BINARY = {
@@ -35,6 +32,7 @@ _BINARY = {
 }
 CLAMPS = (aten.relu.default, aten.clamp.default, aten.hardtanh.default)
 _TAKES_A_CLAMP = (*_BINARY.values(), xnn.XNNFullyConnected, xnn.XNNConv2d, xnn.XNNConvTranspose2d)
+_LARGEST_SQUARE = 2.0**125
 _CONCATENATIONS = (
     xnn.XNNConcatenate2,
     xnn.XNNConcatenate3,
@@ -88,19 +86,27 @@ def _clamp(graph: Subgraph, node: Node) -> None:
     low, high = given or (0, None)
     low, high = -math.inf if low is None else low, math.inf if high is None else high
     need(isinstance(low, int | float) and isinstance(high, int | float) and low < high)
-    limits = xnn.OutputMinMax(
-        *(x if math.isfinite(x) else f"{x:+}" for x in map(float, (low, high)))
+    _elementwise(graph, node, lambda shape, number: _clamped(graph, x, shape, number, low, high))
+
+
+def _clamped(graph: Subgraph, x: Value, shape: Any, number: int, *limits: float) -> int:
+    maker = graph.makers.get(number)
+    is_open = maker and isinstance(maker.xnode_union, _TAKES_A_CLAMP) and not maker.output_min_max
+    if not (is_open and x in graph.read_once and graph.made_for.get(number) is x):
+        number = graph.add(xnn.XNNClamp, shape, input_id=number)
+    graph.makers[number].output_min_max = xnn.OutputMinMax(
+        *(limit if math.isfinite(limit) else f"{limit:+}" for limit in map(float, limits))
     )
+    return number
+
+
+def _rsqrt(graph: Subgraph, node: Node) -> None:
+    """XNNPACK's own gives NaN for 0. Its square root takes 0, and fails near infinity."""
 
     def make(shape: Any, number: int) -> int:
-        maker = graph.makers.get(number)
-        is_open = (
-            maker and isinstance(maker.xnode_union, _TAKES_A_CLAMP) and not maker.output_min_max
-        )
-        if not (is_open and x in graph.read_once and graph.made_for.get(number) is x):
-            number = graph.add(xnn.XNNClamp, shape, input_id=number)
-        graph.makers[number].output_min_max = limits
-        return number
+        number = _clamped(graph, node.args[0], shape, number, -math.inf, _LARGEST_SQUARE)
+        root = graph.add(xnn.XNNSquareRoot, shape, input_id=number)
+        return graph.add(xnn.XNNDiv, shape, input1_id=layers.scalar(graph, 1), input2_id=root)
 
     _elementwise(graph, node, make)
 
@@ -131,11 +137,20 @@ def _take(graph: Subgraph, node: Node) -> None:
 
 def _cat(graph: Subgraph, node: Node) -> None:
     parts, dim = node.args
-    need(len(parts) <= 5 and all(graph.ranges.at_most(1, part.shape[dim]) for part in parts))
-    numbers = [*map(graph.read, parts), *[NO_VALUE] * 3]
-    fields = {f"input{place}_id": number for place, number in enumerate(numbers[:5], 1)}
-    kind = _CONCATENATIONS[len(parts) - 2]
-    graph.plain[node.result] = graph.add(kind, node.result.shape, axis=dim, **fields)
+    need(all(graph.ranges.at_most(1, part.shape[dim]) for part in parts))
+    pieces = [(graph.read(part), part.shape[dim]) for part in parts]
+
+    def join(few: list[tuple[int, Any]]) -> tuple[int, Any]:
+        if len(few) == 1:
+            return few[0]
+        numbers, size = [number for number, _ in few] + [NO_VALUE] * 3, sum(n for _, n in few)
+        fields = {f"input{place}_id": number for place, number in enumerate(numbers[:5], 1)}
+        shape = (*node.result.shape[:dim], size, *node.result.shape[dim + 1 :])
+        return graph.add(_CONCATENATIONS[len(few) - 2], shape, axis=dim, **fields), size
+
+    while len(pieces) > 1:  # A node joins at most five.
+        pieces = [join(pieces[at : at + 5]) for at in range(0, len(pieces), 5)]
+    graph.plain[node.result] = pieces[0][0]
 
 
 def _pad(graph: Subgraph, node: Node) -> None:
@@ -155,10 +170,13 @@ _RULES: dict[Any, Callable[[Subgraph, Node], None]] = {
     **dict.fromkeys(_BINARY, _binary),
     **dict.fromkeys(CLAMPS, _clamp),
     aten.leaky_relu.default: _leaky_relu,
+    aten.rsqrt.default: _rsqrt,
     aten._softmax.default: _softmax,
     aten.cat.default: _cat,
     aten.constant_pad_nd.default: _pad,
     aten.convolution.default: layers.convolution,
+    aten.avg_pool2d.default: layers.average_pool,
+    aten.max_pool2d_with_indices.default: layers.max_pool,
     aten.mean.dim: layers.last_dimension_sum,
     aten.sum.dim_IntList: layers.last_dimension_sum,
     Op.MATMUL: layers.matmul,

@@ -113,6 +113,22 @@ def test_grouped_heads_need_no_copy_of_the_cache(attend):
     assert twins(attend, state="caller").cost("step").copied <= 2 * cache + 1024
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("state", ["shared", "caller"])
+@pytest.mark.parametrize(("heads", "groups"), [(6, 2), (7, 7)])
+def test_decoding_reads_a_large_cache_head_by_head(heads, groups, state, backend):
+    def step(s, q, p):
+        s.cache[1, :, :, p] = q[:, :groups]
+        mask = torch.arange(512) <= p[:, None]
+        return F.scaled_dot_product_attention(q, s.cache[1], s.cache[0], mask, enable_gqa=True)
+
+    declared = (step, (torch.ones(1, heads, 1, 32), torch.tensor([0])))
+    pair = Twins(module(cache=torch.randn(2, 1, groups, 512, 32)), backend, state, step=declared)
+    for position in (0, 1, 300, 511):
+        pair.call("step", torch.randn(1, heads, 1, 32), torch.tensor([position]))
+    assert state == "caller" or pair.cost("step").copied < 1024
+
+
 def test_a_cache_in_half_precision_is_converted_only_as_far_as_it_is_filled():
     def attend(s, q, p):
         return F.scaled_dot_product_attention(q, s.keys.float(), s.values.float(), causal(p), enable_gqa=True)
