@@ -234,7 +234,10 @@ def test_a_result_that_only_one_branch_writes_is_found():
 
 def test_a_delegate_that_reads_a_value_that_was_never_written_is_found():
     draft = Draft(good(backend="xnnpack"), "layer")
-    draft.skip(draft.calls("cumsum")[0])
+    calls = [instruction.instr_args for instruction in draft.instructions]
+    for call in calls[: calls.index(draft.delegate_calls()[0])]:
+        if call not in draft.calls("et_view"):
+            draft.skip(call)
     assert_found(draft, "unwritten", "XnnpackBackend")
 
 

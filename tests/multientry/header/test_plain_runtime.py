@@ -42,7 +42,7 @@ def test_the_calling_convention(apps, files):
     model, x = Notebook(), ramp(3)
     summary = model.summary(ramp(5))
     expected = {
-        "status": [0],
+        "status": [0, 0],
         "nested": [model.nested((x, ramp(3, start=5)), {"gain": 0.25})],
         "summary": [5, summary["length"], summary["unit"], summary["ends"][1]],
         "shift": [len(model.shift(x)), x],

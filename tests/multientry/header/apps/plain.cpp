@@ -31,6 +31,11 @@ void count(const std::string& path, bool share) {
 
 void convention(const std::string& path) {
   Module module(path, Module::LoadMode::Mmap, nullptr, nullptr, nullptr, true);
+  executorch::runtime::BackendOptions<1> xnnpack;
+  xnnpack.set_option("weight_cache_enabled", true);
+  executorch::runtime::LoadBackendOptionsMap options;
+  options.set_options("XnnpackBackend", xnnpack.view());
+  show("status", module.load(options));
   show("status", module.execute("reset_state").error());
   auto x = make_tensor_ptr(ramp(3, 0)), y = make_tensor_ptr(ramp(3, 5));
   auto gain = scalar_tensor(0.25, executorch::aten::ScalarType::Double);
