@@ -161,7 +161,8 @@ def _explained(subject: Subject, error: Exception, again: Callable[[], Any]) -> 
         return explain(
             f"{name} needs, in Python, a value that a tensor holds only at run time.",
             line,
-            "Use torch.where or torch.cond for a choice, and torch._check to state what holds.",
+            "Use torch.where or torch.cond for a choice, .item() in place of int() or float(), "
+            "and torch._check to state what holds.",
         )
     return explain(
         f"{name} fails on its example with {type(error).__name__}: {error}",

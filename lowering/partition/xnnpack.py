@@ -15,6 +15,8 @@ aten = torch.ops.aten
 _MOVES = (Op.VIEW, Op.TAKE, aten.cat.default, aten.constant_pad_nd.default)
 # A kernel does one operator on fewer elements than this before a delegate has started.
 _FEWEST_ELEMENTS = 256
+# The kernels for arithmetic are vectorised.
+_FEWEST_FOR = dict.fromkeys((aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor), 1024)
 
 
 @frozen(eq=False)
@@ -31,7 +33,8 @@ class Xnnpack:
     def compile(self, nodes: Sequence[Node], outputs: Sequence[Value]) -> Sequence[Node]:
         work = [node for node in nodes if node.op not in _MOVES]
         is_slight = len(work) == 1 and is_pointwise(work[0])
-        if not work or (is_slight and self.ranges.upper(work[0].result.numel) < _FEWEST_ELEMENTS):
+        fewest = _FEWEST_FOR.get(work[0].op, _FEWEST_ELEMENTS) if is_slight else 0
+        if not work or self.ranges.upper(work[0].result.numel) < fewest:
             return nodes
         reads = Counter(value for node in nodes for value in values(node.args))
         graph = Subgraph(self.ranges, {v for v, count in reads.items() if count == 1} - {*outputs})

@@ -11,6 +11,7 @@ from torch import Tensor
 from multientry.sessions import binding
 from multientry.sessions.arguments import dynamic_inputs, flattener, mutated_inputs
 from multientry.sessions.loading import ProgramFile
+from multientry.sessions.residency import release_pages
 from multientry.sessions.results import assembler
 from multientry.sessions.tensors import CPU, copied, write_back
 from multientry.state.errors import Error, explain
@@ -85,7 +86,10 @@ def _load_methods(file: ProgramFile, manifest: Manifest) -> dict[str, Any]:
     names = [method.name for method in manifest.methods]
     if any(method.checks for method in manifest.methods):
         names.append(FAILED_CHECK)
-    return {name: program.load_method(name) for name in names}
+    methods = {name: program.load_method(name) for name in names}
+    if isinstance(file.source, str):
+        release_pages(file.source)
+    return methods
 
 
 def _load_failure(file: ProgramFile, log: str) -> Error:
