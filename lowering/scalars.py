@@ -83,9 +83,10 @@ def _lowered(writer: Writer, arg: Any) -> Any:
     op = _ON_TENSORS.get(type(arg).__name__)
     if op is None:
         return arg if tuple(parts) == arg.args else arg.func(*parts)
-    dtype = torch.int64 if arg.is_integer else torch.float64
+    is_integer = arg.is_integer or type(arg).__name__.startswith("Bitwise")
+    dtype = torch.int64 if is_integer else torch.float64
     tensors = [writer.full((), plain(part), dtype) for part in parts]
-    is_whole_power = op is aten.pow.Tensor_Tensor and arg.is_integer
+    is_whole_power = op is aten.pow.Tensor_Tensor and is_integer
     result = integer_power(writer, *tensors) if is_whole_power else writer.pointwise(op, *tensors)
-    symbol = sympy.Dummy(integer=True) if arg.is_integer else sympy.Dummy()
+    symbol = sympy.Dummy(integer=True) if is_integer else sympy.Dummy()
     return writer.once((arg,), lambda: writer.node(Op.ITEM, [result], [symbol]).result)

@@ -1,23 +1,18 @@
 """Elementwise operators whose kernels are missing, or round differently from eager."""
 
+import functools
 import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from multientry.lowering.capture.elementwise import pointwise, wide
+from multientry.lowering.capture.elementwise import as_dtype, pointwise, wide
 from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.capture.rules import rule
 from multientry.lowering.scalars import integer_power
 
 aten = torch.ops.aten
-
-
-def as_dtype(operand: Any, dtype: torch.dtype) -> Tensor:
-    if isinstance(operand, Tensor):
-        return operand.to(dtype)
-    return torch.full((), operand, dtype=dtype)
 
 
 def _promoted(left: Any, right: Any) -> tuple[Tensor, Tensor, torch.dtype]:
@@ -47,7 +42,7 @@ def fmod(recorder: Recorder, x: Any, divisor: Any) -> Tensor:
     """The kernel takes integers through a double, which holds only 53 bits."""
     x, divisor, dtype = _promoted(x, divisor)
     if dtype.is_floating_point:
-        return _kernel(recorder, aten.fmod.Tensor, x, divisor).to(dtype)
+        return _kernel(recorder, aten.fmod.Tensor, x.to(dtype), divisor.to(dtype))
     rest = x % divisor
     return torch.where((rest != 0) & ((x < 0) != (divisor < 0)), rest - divisor, rest)
 
@@ -70,6 +65,12 @@ def power(recorder: Recorder, base: Any, exponent: Any) -> Tensor:
         return _kernel(recorder, aten.pow.Tensor_Tensor, base, exponent).to(dtype)
     operands = (recorder.read(x.long()) for x in torch.broadcast_tensors(base, exponent))
     return recorder.tensor(integer_power(recorder.writer, *operands)).to(dtype)
+
+
+@rule(aten.hardtanh.default)
+def hardtanh(recorder: Recorder, x: Tensor, low: Any, high: Any) -> Any:
+    """The kernel refuses a fraction as a limit for integers."""
+    return NotImplemented if x.is_floating_point() else x.clamp(math.trunc(low), math.trunc(high))
 
 
 @rule(aten.exp2.default)
@@ -118,14 +119,42 @@ def angle(recorder: Recorder, x: Tensor) -> Tensor:
     return torch.where(x.isnan(), x, (x < 0).to(x.dtype) * math.pi)
 
 
-@rule(aten.__lshift__.Tensor, aten.__lshift__.Scalar)
-def shift_left(recorder: Recorder, x: Tensor, bits: Any) -> Tensor:
-    return torch.bitwise_left_shift(x, bits)
+def _shift(op: Any, recorder: Recorder, x: Any, bits: Any) -> Tensor:
+    """Eager shifts everything out, where the processor would take the count modulo the width."""
+    last = torch.result_type(x, bits).itemsize * 8 - 1
+    is_within = isinstance(bits, int) and 0 <= bits <= last
+    x, bits, _ = _promoted(x, bits)
+    if is_within:
+        return _kernel(recorder, op, x, bits)
+    keeps_sign = op is aten.bitwise_right_shift.Tensor
+    emptied = -(x < 0).to(x.dtype) if keeps_sign else 0
+    shifted = _kernel(recorder, op, x, bits.clamp(0, last))
+    return torch.where((bits < 0) | (bits > last), emptied, shifted)
 
 
-@rule(aten.__rshift__.Tensor, aten.__rshift__.Scalar)
-def shift_right(recorder: Recorder, x: Tensor, bits: Any) -> Tensor:
-    return torch.bitwise_right_shift(x, bits)
+for _shifts, _operator in (
+    (aten.bitwise_left_shift, aten.__lshift__),
+    (aten.bitwise_right_shift, aten.__rshift__),
+):
+    _overloads = (_shifts.Tensor, _shifts.Tensor_Scalar, _shifts.Scalar_Tensor)
+    rule(*_overloads, _operator.Tensor, _operator.Scalar)(functools.partial(_shift, _shifts.Tensor))
+
+
+def _compare(op: Any, recorder: Recorder, x: Tensor, number: Any) -> Any:
+    """Eager rounds the number to a half-precision tensor's dtype first."""
+    if wide(x.dtype) == x.dtype:
+        return NotImplemented
+    return op(x, as_dtype(number, torch.float64).to(x.dtype))
+
+
+for _comparison in (aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge):
+    rule(_comparison.Scalar)(functools.partial(_compare, _comparison.Tensor))
+
+
+@rule(aten.floor.default, aten.ceil.default, aten.trunc.default)
+def whole(recorder: Recorder, x: Tensor) -> Any:
+    """The kernels take integers through a double."""
+    return NotImplemented if x.is_floating_point() else x.clone()
 
 
 @rule(aten.equal.default)

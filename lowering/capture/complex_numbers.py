@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from multientry.lowering.capture.arithmetic import as_dtype
+from multientry.lowering.capture.elementwise import as_dtype
 from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.capture.rules import RULES, Rule, rule
 from multientry.lowering.graph import Op, Value
@@ -42,6 +42,8 @@ def complex_rule(op: Any) -> Rule | None:
     name = op._opname
     if op.namespace != "aten" or op.is_view or op._schema.is_mutable or name in _MOVES:
         return RULES.get(op)
+    if torch.Tag.view_copy in op.tags:
+        return None
     if name in _FORMULAS:
         return lambda recorder, *args: _FORMULAS[name](*args)
     if name in _LINEAR or name in _PRODUCTS:
@@ -209,6 +211,9 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "cat": _cat,
     "constant_pad_nd": _pad,
     "div": lambda z, w, _rounding=None: _binary(_divide)(z, w),
+    "cos": lambda z: torch.complex(z.real.cos() * z.imag.cosh(), -z.real.sin() * z.imag.sinh()),
+    "sin": lambda z: torch.complex(z.real.sin() * z.imag.cosh(), z.real.cos() * z.imag.sinh()),
+    "fill": lambda z, fill: torch.empty_like(z).fill_(fill),
     "eq": _binary(lambda a, b, c, d: (a == c) & (b == d)),
     "exp": lambda z: torch.polar(z.real.exp(), z.imag),
     "isinf": lambda z: z.real.isinf() | z.imag.isinf(),

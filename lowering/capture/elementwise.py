@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
+from torch._prims_common import is_integer_dtype as is_integer
 from torch.fx.experimental.symbolic_shapes import statically_known_true as certain
 
 from multientry.lowering.capture.recorder import Recorder, View
@@ -29,12 +30,19 @@ def wide(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
 
 
+def as_dtype(operand: Any, dtype: torch.dtype) -> Tensor:
+    if isinstance(operand, Tensor):
+        return operand.to(dtype)
+    return torch.full((), operand, dtype=dtype)
+
+
 def pointwise(recorder: Recorder, op: OpOverload, args: list[Any], like: Tensor) -> Tensor:
     """Records a call that has a kernel. `like` is the fake result."""
     writer, shape = recorder.writer, shape_of(like.shape)
     common = wide(like.dtype)
     if like.dtype == torch.bool and op.overloadpacket not in _LOGICAL and op is not aten.where.self:
-        common = torch.result_type(*args[:2]) if len(args) > 1 else args[0].dtype
+        given = [arg for arg in args if arg is not None]
+        common = torch.result_type(*given[:2]) if len(given) > 1 else args[0].dtype
     views = [recorder.view_of(arg) if isinstance(arg, Tensor) else None for arg in args]
     compact = [view and _unexpanded(view) for view in views]
     if broadcast(*(view.shape for view in compact if view)) == shape:
@@ -46,7 +54,9 @@ def pointwise(recorder: Recorder, op: OpOverload, args: list[Any], like: Tensor)
             keeps = argument.name == "condition" or value.dtype.is_complex
             operands.append(value if keeps else writer.cast(value, common))
         elif arg is not None and "Tensor" in str(argument.type):
-            operands.append(writer.scalar(plain(arg), common))
+            # Eager wraps an integer that does not fit, which the kernel that fills refuses.
+            own = torch.int64 if isinstance(arg, torch.SymInt) and is_integer(common) else common
+            operands.append(writer.cast(writer.scalar(plain(arg), own), common))
         else:
             operands.append(plain(arg))
     result = writer.call(op, *operands, dtype=wide(like.dtype), shape=shape)
@@ -192,12 +202,14 @@ def _arithmetic(recorder: Recorder, op: OpOverload, *args: Any) -> Tensor:
 def remainder(recorder: Recorder, x: Any, divisor: Any) -> Tensor:
     """The kernel gives an integer remainder the sign of the dividend, as C does."""
     dtype = torch.result_type(x, divisor)
-    like = recorder.fake_call(aten.mul.Tensor, *sorted((x, divisor), key=torch.is_tensor)[::-1])
+    is_positive = not isinstance(divisor, Tensor) and certain(divisor > 0)
+    x, divisor = as_dtype(x, dtype), as_dtype(divisor, dtype)
+    like = recorder.fake_call(aten.mul.Tensor, x, divisor)
     if dtype.is_floating_point:
         rest = pointwise(recorder, aten.fmod.Tensor, [x, divisor], like)
     else:
         rest = pointwise(recorder, aten.remainder.Tensor, [x, divisor], like)
-    if not isinstance(divisor, Tensor) and certain(divisor > 0):
+    if is_positive:
         return torch.where(rest < 0, rest + divisor, rest)
     return torch.where((rest != 0) & ((rest < 0) != (divisor < 0)), rest + divisor, rest)
 
@@ -206,6 +218,7 @@ def remainder(recorder: Recorder, x: Any, divisor: Any) -> Tensor:
 def power(recorder: Recorder, x: Tensor, exponent: Any) -> Any:
     """Eager multiplies for these too, and delegates can."""
     if not torch.result_type(x, exponent).is_floating_point:
+        x = x.to(torch.result_type(x, exponent))
         return x * x if certain(exponent == 2) else x ** torch.full((), exponent)
     if x.dtype != torch.float32 or not isinstance(exponent, int | float):
         return NotImplemented
@@ -225,6 +238,8 @@ def arange(recorder: Recorder, *args: Any) -> Tensor:
     start, end, step = {1: (0, *bounds, 1), 2: (*bounds, 1), 3: bounds}[len(bounds)]
     if not all(isinstance(bound, int | torch.SymInt) for bound in bounds):
         count = math.ceil((end - start) / step)
+        if dtype == torch.int64:  # Eager rounds the start and the step, for this dtype alone.
+            start, step = math.trunc(start), math.trunc(step)
         steps = torch.arange(count).to(torch.float64) * step + start
         return steps.to(dtype or torch.get_default_dtype())
     torch._check((end - start) * step >= 0, lambda: "a range ends before it starts")

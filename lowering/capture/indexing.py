@@ -130,6 +130,8 @@ def embedding(recorder: Recorder, table: Tensor, index: Tensor, *_training: Any)
 
 @rule(aten.gather.default)
 def gather_(recorder: Recorder, x: Tensor, dim: int, index: Tensor, _sparse: bool) -> Tensor:
+    if certain(index.numel() == 0):
+        return x.new_zeros(index.shape)
     rows, positions = torch.atleast_1d(x), torch.atleast_1d(index)
     return _get(recorder, rows, _elementwise(recorder, rows, dim, positions)).view(index.shape)
 

@@ -70,6 +70,8 @@ def linear(recorder: Recorder, x: Tensor, weight: Tensor, bias: Tensor | None) -
 def addmm(
     recorder: Recorder, bias: Tensor, left: Tensor, right: Tensor, beta: Any, alpha: Any
 ) -> Tensor:
+    if not left.is_floating_point():
+        beta, alpha = int(beta), int(alpha)
     unscaled = certain(beta == 1) and certain(alpha == 1)
     if unscaled and bias.dim() == 1 and certain(bias.shape[0] == right.shape[-1]):
         return _product(recorder, left, right, bias)

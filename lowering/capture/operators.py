@@ -19,6 +19,14 @@ from multientry.lowering.writer import constant
 from multientry.state.errors import Error
 
 aten = torch.ops.aten
+# These refuse other dtypes, or compute them in float32.
+_FLOAT_KERNELS = (
+    aten._adaptive_avg_pool2d.default,
+    aten._log_softmax.default,
+    aten._upsample_bicubic2d_aa.default,
+    aten._upsample_bilinear2d_aa.default,
+    aten.upsample_bilinear2d.vec,
+)
 # Their kernels are in a library that few apps link, and PyTorch defines them by plain operators.
 _WRITTEN_IN_PYTHON = tuple(
     f"quantized_decomposed::{name}" for name in ("quantize_", "dequantize_", "choose_qparams_per")
@@ -28,7 +36,8 @@ _WRITTEN_IN_PYTHON = tuple(
 def record(recorder: Recorder, op: OpOverload, args: tuple[Any, ...], kwargs: Any) -> Any:
     if torch.Tag.inplace_view in op.tags:
         return _change_view(recorder, op, args, kwargs)
-    if op._can_decompose() and not has_kernel(op):
+    is_usable = has_kernel(op) and (op not in _FLOAT_KERNELS or wide(args[0].dtype) == torch.float)
+    if op._can_decompose() and not is_usable:
         with recorder.decomposing(op):
             return op.decompose(*args, **kwargs)
     if op.name().startswith(_WRITTEN_IN_PYTHON):
@@ -49,7 +58,7 @@ def record(recorder: Recorder, op: OpOverload, args: tuple[Any, ...], kwargs: An
         return _write(recorder, op, args, kwargs)
     if torch.Tag.view_copy in op.tags and (view := _sibling(op, op._opname.removesuffix("_copy"))):
         return pytree.tree_map(torch.clone, view(*args, **kwargs))
-    if has_kernel(op):
+    if is_usable:
         like = recorder.fake_call(op, *args, **kwargs)
         if torch.Tag.pointwise in op.tags:
             return pointwise(recorder, op, positional(op, args, kwargs), like)

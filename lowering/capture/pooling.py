@@ -97,7 +97,9 @@ def _in_two_passes(x: Tensor, over_planes: Any, over_depth: Any) -> Tensor:
 
 
 @rule(aten.avg_pool3d.default)
-def avg_pool3d(recorder: Recorder, x: Tensor, *options: Any) -> Tensor:
+def avg_pool3d(recorder: Recorder, x: Tensor, *options: Any) -> Any:
+    if not x.is_floating_point():
+        return NotImplemented
     kernel, stride, padding = _each(3, *options[:3])
     flags, divisor = options[3:5], options[5]
     return _in_two_passes(

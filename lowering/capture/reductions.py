@@ -29,9 +29,13 @@ def _reduced_dims(x: Tensor, dims: Any) -> list[int]:
 
 def _total(op: Any, recorder: Recorder, x: Tensor, dims: Any, keep: bool, dtype: Any) -> Any:
     like = recorder.fake_call(op, x, dims, keep, dtype=dtype)
-    if x.dim() == 0 or wide(like.dtype) != torch.float32:
+    if x.dim() == 0:
         return NotImplemented
     writer, dims = recorder.writer, _reduced_dims(x, dims)
+    if wide(like.dtype) != torch.float32:
+        # Over a single dimension, the optimised kernel adds up any dtype in float32.
+        args: Any = (x.unsqueeze(-1), [*dims, x.dim()], keep)
+        return record(recorder, op, args, {"dtype": dtype}).view(like.shape)
     if writer.ranges.upper(math.prod(x.shape[dim] for dim in dims)) <= _LONGEST_FLOAT_SUM:
         return NotImplemented
     args = (recorder.read(x.to(like.dtype)), tuple(dims), keep, torch.float64)
@@ -113,15 +117,6 @@ def group_norm(
     normal, *statistics = _standardised(rows, epsilon)
     result = _affine(normal.reshape(x.shape), weight, bias, (channels, *[1] * (x.dim() - 2)))
     return result.to(x.dtype), *(part.view(batch, groups).to(x.dtype) for part in statistics)
-
-
-@rule(aten._log_softmax.default)
-def log_softmax(recorder: Recorder, x: Tensor, dim: int, _half_to_float: bool) -> Any:
-    """The optimised kernel takes no doubles."""
-    if x.dtype != torch.float64 or 0 in shape_of(x.shape):
-        return NotImplemented
-    shifted = x - x.amax(dim, keepdim=True)
-    return shifted - shifted.exp().sum(dim, keepdim=True).log()
 
 
 def running(

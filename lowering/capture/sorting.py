@@ -118,15 +118,11 @@ def unique_consecutive(
         return NotImplemented
     flat = x.flatten()
     is_new = _starts_a_run(flat, 0)
-    starts = is_new.nonzero().flatten()
-    ends = torch.where(positions(starts, 0) == starts.shape[0] - 1, x.numel(), starts.roll(-1, 0))
-    inverse = (is_new.cumsum(0) - 1).view(x.shape)
-    nothing = torch.zeros(0, dtype=torch.int64)
-    return (
-        pick(recorder, flat, 0, starts),
-        inverse if wants_inverse else nothing,
-        ends - starts if wants_counts else nothing,
-    )
+    values, runs = flat[is_new], is_new.cumsum(0) - 1
+    inverse = runs.view(x.shape) if wants_inverse else runs.new_zeros(0)
+    if not wants_counts:
+        return values, inverse, runs.new_zeros(0)
+    return values, inverse, runs.new_zeros(values.shape).index_add(0, runs, torch.ones_like(runs))
 
 
 @rule(aten._unique2.default)

@@ -1,6 +1,8 @@
 """Symbolic sizes and numbers, and what happens when traced code asks about them."""
 
+import itertools
 import sys
+import traceback
 from collections.abc import Iterator
 from typing import Any
 
@@ -99,7 +101,7 @@ class Symbols(ShapeEnv):
     def guard_or_defer_runtime_assert(  # type: ignore[override]
         self, orig_expr: Any, msg: str, fx_node: Any = None
     ) -> bool:
-        return self.require(orig_expr, _message_of_check(self.inside_torch))
+        return _is_whole_power() or self.require(orig_expr, _message_of_check(self.inside_torch))
 
     def require(self, condition: Any, message: str) -> bool:
         """Adds a check, unless the answer is known. Returns False if it can never pass."""
@@ -139,6 +141,14 @@ def _holds_almost_always(fact: sympy.Basic) -> bool:
 
 def _in_assert_statement() -> bool:
     return current_line().partition(": ")[2].startswith("assert ")
+
+
+def _is_whole_power() -> bool:
+    """PyTorch checks that the base of any float power is not negative, even for a square."""
+    frames = (frame for frame, _ in itertools.islice(traceback.walk_stack(None), 8))
+    power = next((f for f in frames if f.f_code is torch.SymFloat.__pow__.__code__), None)
+    exponent = power and power.f_locals["other"]
+    return isinstance(exponent, int | float) and exponent >= 0 and exponent % 1 == 0
 
 
 def _message_of_check(inside_torch: bool) -> str:

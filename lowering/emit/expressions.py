@@ -99,6 +99,8 @@ class Expressions:
             return args[0]
         if kind == "Unequality":
             return self.apply("sym_not", self.apply("eq", *args))
+        if kind == "Xor" and len(args) == 2:
+            return self._choose(args[0], self.apply("sym_not", args[1]), args[1])
         if kind in ("Mod", "PythonMod"):
             # The runtime's own remainder has the sign of the dividend, as in C.
             whole = self.apply("mul", self.apply("floordiv", *args), args[1])

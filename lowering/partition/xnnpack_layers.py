@@ -1,6 +1,7 @@
 """XNNPACK's nodes that have weights. Only a constant is ever packed as one, never state."""
 
 import functools
+import math
 from typing import Any
 
 import torch
@@ -68,13 +69,51 @@ def quantized_linear(graph: Subgraph, node: Node) -> None:
 def last_dimension_sum(graph: Subgraph, node: Node) -> None:
     """A sum or a mean as a linear layer, since the delegate offers no reduction."""
     x, dims, *_ = by_name(node.op, node.args).values()
-    need(len(x.shape) > 1 and dims is not None and tuple(dims) in ((-1,), (len(x.shape) - 1,)))
-    count = x.shape[-1]
+    need(dims and len(x.shape) > len(dims))
+    rank, kept = len(x.shape), x.shape[: -len(dims)]
+    need(min(dim % rank for dim in dims) == len(kept))
+    count = math.prod(x.shape[len(kept) :])
     need(isinstance(count, int) and 0 < count <= _LONGEST_SUM)
-    row = _uniform_row(count, 1 / count if node.op is aten.mean.dim else 1.0)
+    # Only the inverse of a power of two is exact.
+    divisor = count if node.op is aten.mean.dim else 1
+    is_exact = divisor.bit_count() == 1
+    row = _filled((1, count), 1 / divisor if is_exact else 1)
     weight = graph.weight(row, row.shape, "linear", True)
-    number = _linear(graph, graph.read(x), weight, None, (*x.shape[:-1], 1))
+    number = _linear(graph, graph.reshape(graph.read(x), (*kept, count)), weight, None, (*kept, 1))
+    if not is_exact:
+        number = graph.add(xnn.XNNDiv, (*kept, 1), input1_id=number, input2_id=scalar(graph, count))
     graph.plain[node.result] = graph.reshape(number, node.result.shape)
+
+
+def scalar(graph: Subgraph, number: float) -> int:
+    return graph.read(_filled((), number))
+
+
+def max_pool(graph: Subgraph, node: Node) -> None:
+    """Capture never reads this node's second result, the indices."""
+    x, kernel, stride, padding, dilation, rounds_up = node.args
+    need(not rounds_up and set(dilation) == {1})
+    _pool(graph, node, xnn.XNNMaxPooling2d, x, kernel, stride, padding)
+
+
+def average_pool(graph: Subgraph, node: Node) -> None:
+    x, kernel, stride, padding, rounds_up, counts_padding, divisor = node.args
+    need(not rounds_up and divisor is None and not (counts_padding and any(padding)))
+    _pool(graph, node, xnn.XNNAvgPooling2d, x, kernel, stride or kernel, padding)
+
+
+def _pool(graph: Subgraph, node: Node, kind: Any, x: Value, *options: Any) -> None:
+    kernel, stride, (top, left) = ((option[0], option[-1]) for option in options)
+    need(len(x.shape) == 4 and graph.ranges.at_most(1, x.numel))
+    need(all(isinstance(number, int) for number in (x.shape[1], *kernel, *stride, top, left)))
+    need(kernel != (1, 1) and stride[0] <= kernel[0] and stride[1] <= kernel[1])
+    graph.channels_last[node.result] = graph.add(
+        kind,
+        with_channels_last(node.result.shape),
+        **{"padding_top": top, "padding_bottom": top, "padding_left": left, "padding_right": left},
+        **_pair("pooling", kernel) | _pair("stride", stride) | _pair("dilation", (1, 1)),
+        input_id=graph.read_channels_last(x, 4),
+    )
 
 
 def convolution(graph: Subgraph, node: Node) -> None:
@@ -123,8 +162,8 @@ def _filter(weight: Value, groups: int, transposed: bool) -> Value:
 
 
 @functools.lru_cache(maxsize=16)
-def _uniform_row(count: int, number: float) -> Value:
-    return constant(torch.full((1, count), number, dtype=torch.float32))
+def _filled(shape: Shape, number: float) -> Value:
+    return constant(torch.full(shape, number, dtype=torch.float32))
 
 
 def _pair(name: str, sizes: Any) -> dict[str, int]:
