@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+from attrs import frozen
 from torch import Tensor
 from torch._C._functorch import is_functorch_wrapped_tensor
 from torch._dispatch.python import enable_python_dispatcher
@@ -92,6 +93,15 @@ def _swap(arg: Any, swap: Callable[[Tensor], Tensor]) -> Any:
     return {key: _swap(item, swap) for key, item in arg.items()} if type(arg) is dict else arg
 
 
+@frozen(eq=False)
+class _Branch:
+    """The log of one side of a `cond`. Given a real bool, PyTorch runs only the side it picks."""
+
+    condition: Any
+    side: bool
+    log: list[Any]
+
+
 class _Functions(TorchFunctionMode):
     """Sees each call that the user's code makes into PyTorch."""
 
@@ -133,12 +143,20 @@ class _Functions(TorchFunctionMode):
         self.recorder.fakes[id(tensor)] = (tensor, alias)
         self.recorder.repointed[id(tensor)] = alias
 
+    def _branch(self, condition: Any, side: bool, run: Callable[..., Any], given: Any) -> Any:
+        start, result = len(self.log), run(*given)
+        self.log[start:] = [_Branch(condition, side, self.log[start:])]
+        return result
+
     def _control(self, op: HigherOrderOperator, *args: Any, **_hints: Any) -> Any:
         before = self.assignments()
         with self:
             if op.name() == "cond":
                 condition, if_true, if_false, given = args
-                branches = (lambda: if_true(*given), lambda: if_false(*given))
+                branches = (
+                    lambda: self._branch(condition, True, if_true, given),
+                    lambda: self._branch(condition, False, if_false, given),
+                )
                 result = control.cond(self.recorder, condition, *branches)
             elif op.name() == "while_loop":
                 goes_on, step, carried, extra = args
@@ -222,4 +240,11 @@ def logged_numbers(log: list[Any], symbols: dict[Any, Any]) -> list[Any]:
             leaf = ... if getattr(expr, "free_symbols", None) else plain(expr)
         return leaf if isinstance(leaf, int | float | str) else ...
 
-    return [[line, *map(number, pytree.tree_leaves(call))] for line, *call in log]
+    def calls(entries: list[Any]) -> Iterator[Any]:
+        for entry in entries:
+            if not isinstance(entry, _Branch):
+                yield entry
+            elif number(entry.condition) in (..., entry.side):
+                yield from calls(entry.log)
+
+    return [[line, *map(number, pytree.tree_leaves(call))] for line, *call in calls(log)]
