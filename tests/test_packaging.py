@@ -105,19 +105,23 @@ def test_the_wheel_holds_every_file_of_the_packages_under_one_name(wheel):
     assert any(name.endswith("/LICENSE") for name in about)
 
 
-def test_every_library_that_the_source_imports_is_declared():
-    requirements = PROJECT["dependencies"] + PROJECT["optional-dependencies"]["transformers"]
-    declared = {re.match(r"[\w-]+", requirement)[0] for requirement in requirements}
+def libraries_of(path):
     imported = set()
-    for path in sources().values():
-        for node in ast.walk(ast.parse(path.read_text() if path.suffix == ".py" else "")):
-            if isinstance(node, ast.Import):
-                imported.update(alias.name.partition(".")[0] for alias in node.names)
-            elif isinstance(node, ast.ImportFrom) and not node.level:
-                imported.add(node.module.partition(".")[0])
+    for node in ast.walk(ast.parse(path.read_text() if path.suffix == ".py" else "")):
+        if isinstance(node, ast.Import):
+            imported.update(alias.name.partition(".")[0] for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            imported.add(node.module.partition(".")[0])
+    return imported - sys.stdlib_module_names - {"multientry"}
+
+
+def test_every_imported_library_is_declared_and_only_recipes_need_an_extra():
     providers = importlib.metadata.packages_distributions()
-    libraries = imported - sys.stdlib_module_names - {"multientry"}
-    assert {name for name in libraries if not declared & set(providers[name])} == set()
+    for name, path in sources().items():
+        extra = PROJECT["optional-dependencies"]["transformers"] if "/recipes/" in name else []
+        declared = {re.match(r"[\w-]+", each)[0] for each in PROJECT["dependencies"] + extra}
+        for library in libraries_of(path):
+            assert declared & set(providers[library]), f"{name} imports {library}"
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
