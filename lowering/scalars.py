@@ -43,7 +43,7 @@ def lower_numbers(function: Function) -> Function:
 
 
 def integer_power(writer: Writer, base: Value, exponent: Value) -> Value:
-    """For int64 tensors of one shape. The kernel goes through a double, which holds only 53 bits."""
+    """For int64 tensors of one shape. The kernel goes through a double, which holds 53 bits."""
 
     def call(op: Any, *args: Any, dtype: torch.dtype | None = None) -> Value:
         return writer.pointwise(op, *args, dtype=dtype)

@@ -108,6 +108,12 @@ def fmin(recorder: Recorder, x: Tensor, y: Tensor) -> Tensor:
     return torch.where((x <= y) | y.isnan(), x, y)
 
 
+@rule(aten.sign.default)
+def sign(recorder: Recorder, x: Tensor) -> Tensor:
+    """The kernel gives NaN for NaN, where eager gives 0."""
+    return (x > 0).to(x.dtype) - (x < 0).to(x.dtype) if x.dtype != torch.bool else x.clone()
+
+
 @rule(aten.signbit.default)
 def signbit(recorder: Recorder, x: Tensor) -> Tensor:
     return (x < 0) | (x.reciprocal() < 0)

@@ -56,7 +56,7 @@ def _refuse(op: Any, recorder: Recorder, *_args: Any) -> None:
 
 
 def _pairs(writer: Writer, z: Value) -> Value:
-    """A complex value as a real one with a last dimension of 2, which it may have been made from."""
+    """A complex value as a real one with a last dimension of 2, at no cost if made from one."""
 
     def make() -> Value:
         shape = (*z.shape, 2)

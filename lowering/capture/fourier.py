@@ -18,7 +18,8 @@ def _spectrum(recorder: Recorder, x: Tensor, dim: int, scaling: int, forward: bo
     half = torch.view_as_real(aten._fft_r2c(x, [dim], scaling, True))
     size, frequency = x.shape[dim], torch.arange(x.shape[dim])
     source = torch.minimum(frequency, size - frequency)
-    real, imaginary = record(recorder, aten.index_select.default, (half, dim, source), {}).unbind(-1)
+    whole = record(recorder, aten.index_select.default, (half, dim, source), {})
+    real, imaginary = whole.unbind(-1)
     return real, torch.where((2 * positions(x, dim) <= size) == forward, imaginary, -imaginary)
 
 

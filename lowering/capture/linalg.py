@@ -1,4 +1,4 @@
-"""Linear systems by elimination, for which ExecuTorch has no kernels. They are solved in doubles."""
+"""Linear systems, for which ExecuTorch has no kernels. They are solved in doubles."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -44,7 +44,7 @@ def _first_failure(failed: Tensor) -> Tensor:
 
 
 def _eliminate(recorder: Recorder, matrix: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
-    """Gauss-Jordan with row swaps. Gives the solution, and pivots that multiply to the determinant."""
+    """Gauss-Jordan with row swaps. Gives the solution, and the determinant's factors."""
     system, size = _side_by_side(recorder, matrix, right), matrix.shape[-1]
     rows = torch.arange(size).unsqueeze(1)
 

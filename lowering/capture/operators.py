@@ -13,7 +13,14 @@ from multientry.lowering.capture.elementwise import pointwise, refuse_smearing, 
 from multientry.lowering.capture.recorder import Recorder, untraced
 from multientry.lowering.capture.views import require
 from multientry.lowering.graph import Op, Value
-from multientry.lowering.kernels import by_name, call_with, has_kernel, inputs, is_custom, positional
+from multientry.lowering.kernels import (
+    by_name,
+    call_with,
+    has_kernel,
+    inputs,
+    is_custom,
+    positional,
+)
 from multientry.lowering.sizes import plain, shape_of
 from multientry.lowering.writer import constant
 from multientry.state.errors import Error
@@ -149,7 +156,8 @@ def _write(recorder: Recorder, op: OpOverload, args: tuple[Any, ...], kwargs: An
     ):
         if not torch.can_cast(result.dtype, target.dtype):
             raise RuntimeError(f"a result of {result.dtype} cannot be written to {target.dtype}")
-        if outs and 0 in shape_of(target.shape) and recorder.view_of(target).memory in recorder.made:
+        is_empty = 0 in shape_of(target.shape)
+        if outs and is_empty and recorder.view_of(target).memory in recorder.made:
             _move(recorder, target, target.new_empty(result.shape))  # Eager resizes an empty `out`.
         message = "a result does not have the shape of the tensor that it is written to"
         require(recorder, result.dim() == target.dim(), message)

@@ -35,8 +35,10 @@ def _largest(recorder: Recorder, x: Tensor, windows: Sequence[Tensor]) -> tuple[
             )
             for part in (x, places)
         )
+        last_nan = torch.where(x.isnan(), places, -1).amax(dim + 1)
         x, best = x.max(dim + 1)
         places = pick(recorder, places, dim + 1, best.unsqueeze(dim + 1)).squeeze(dim + 1)
+        places = torch.where(x.isnan(), last_nan, places)
     return x, places
 
 

@@ -14,7 +14,7 @@ from multientry.lowering.partition.subgraph import NO_VALUE, Subgraph, Unsupport
 from multientry.lowering.strides import as_slice
 
 aten = torch.ops.aten
-# XNNPACK's sqrt, log and exp give finite numbers or NaN where eager's give infinity, or the reverse.
+# XNNPACK's sqrt, log and exp are left out, as they are wrong at and near infinity.
 _UNARY = {
     aten.abs.default: xnn.XNNAbs,
     aten.ceil.default: xnn.XNNCeiling,
