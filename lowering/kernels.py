@@ -7,6 +7,7 @@ import torch
 from executorch.runtime import Runtime
 from torch._ops import OpOverload
 
+_PYTORCHS_OWN = ("aten", "prims", "quantized", "torch_nn")
 _FACTORY_OPTIONS = ("dtype", "layout", "device", "pin_memory")
 _ORDINARY_DTYPES = {
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
@@ -18,7 +19,7 @@ _FOR_COMPLEX = ("_fft_c2r", "_fft_r2c", "_to_copy", "add", "cat", "div", "view_a
 
 
 def is_custom(op: Any) -> bool:
-    return isinstance(op, OpOverload) and op.namespace not in ("aten", "prims")
+    return isinstance(op, OpOverload) and op.namespace not in _PYTORCHS_OWN
 
 
 @functools.cache

@@ -2,17 +2,19 @@
 
 from typing import Any
 
+import sympy
 import torch
 from torch import Tensor
 from torch._prims_common import canonicalize_dim
 from torch.fx.experimental.symbolic_shapes import statically_known_true as certain
+from torch.utils._sympy.functions import Max
 
 from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.capture.regions import Selection, gather, scatter
 from multientry.lowering.capture.rules import RULES, rule
 from multientry.lowering.capture.views import broadcast_to, describe_dimension, require
 from multientry.lowering.graph import Value
-from multientry.lowering.sizes import Number, shape_of
+from multientry.lowering.sizes import Number, plain, shape_of
 from multientry.lowering.writer import Writer
 from multientry.state.manifest import Check
 
@@ -25,9 +27,13 @@ def checked(writer: Writer, index: Value, size: Number, wraps: bool) -> Value:
     if index.dtype not in (torch.int64, torch.int32):
         raise IndexError(f"an index must be an integer tensor, not {index.dtype}")
     index = writer.cast(index, torch.int64)
+    check = Check(f"an index is out of range for {describe_dimension(size)}", writer.line)
+    if not writer.ranges.at_most(1, size):
+        # The kernels refuse an empty dimension, even to an empty index.
+        writer.require(sympy.Ne(size, 0) | sympy.Eq(index.numel, 0), check.message)
+        size = plain(Max(size, 1))
     # The kernels check an index even when the rows that they would copy are empty.
     probe, flat = writer.full((size, 0), 0, torch.uint8), writer.view(index, (index.numel,))
-    check = Check(f"an index is out of range for {describe_dimension(size)}", writer.line)
     call = (
         (aten.index.Tensor, probe, (flat,))
         if wraps

@@ -146,7 +146,7 @@ def convolution(recorder: Recorder, x: Tensor, weight: Tensor, bias: Any, *optio
     options = (stride, padding, dilation, transposed, extra, groups)
     if rank == 3:
         return convolve_volumes(x, weight, bias, *options)
-    if all(isinstance(size, int) for size in x.shape):
+    if all(isinstance(size, int) for size in (*x.shape, *weight.shape, *padding)):
         like = recorder.fake_call(aten.convolution.default, x, weight, bias, *options)
     else:  # PyTorch would branch on the sizes, to choose among its own kernels.
         like = recorder.blank(x.dtype, _convolved_shape(recorder, x, weight, options))
@@ -159,6 +159,7 @@ def convolution(recorder: Recorder, x: Tensor, weight: Tensor, bias: Any, *optio
 
 def _convolved_shape(recorder: Recorder, x: Tensor, weight: Tensor, options: Any) -> list[Any]:
     stride, padding, dilation, transposed, extra, groups = options
+    padding = [recorder.symbols.symint(size) for size in padding]
     channels = weight.shape[0] if transposed else weight.shape[1] * groups
     require(recorder, x.shape[1] == channels, "a convolution has other channels than its input")
     shape = [x.shape[0], weight.shape[1] * groups if transposed else weight.shape[0]]

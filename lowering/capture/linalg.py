@@ -27,7 +27,7 @@ def _for_each_column(
 
 
 def _line(recorder: Recorder, x: Tensor, dim: int, k: Tensor) -> Tensor:
-    return record(recorder, aten.index_select.default, (x, x.dim() + dim, k.view(1)), {})  # type: ignore[no-any-return]
+    return record(recorder, aten.index_select.default, (x, x.dim() + dim, k.view(1)), {})
 
 
 def _side_by_side(recorder: Recorder, matrix: Tensor, right: Tensor) -> Tensor:
@@ -78,7 +78,7 @@ def _checked(result: Tensor, failed: Tensor, check: bool, name: str) -> tuple[Te
 @rule(aten._linalg_check_errors.default)
 def check_errors(recorder: Recorder, info: Tensor, name: str, _is_matrix: bool) -> None:
     fault = "is not positive definite" if "cholesky" in name else "is singular"
-    torch._check((info == 0).all().item(), lambda: f"the matrix given to {name} {fault}")
+    aten._assert_async.msg((info == 0).all(), f"the matrix given to {name} {fault}")
 
 
 @rule(aten.linalg_inv_ex.default)
@@ -168,7 +168,7 @@ def solve_triangular(
 def cholesky_solve(recorder: Recorder, x: Tensor, factor: Tensor, upper: bool) -> Tensor:
     lower = (factor.mT if upper else factor).double()
     half = torch.linalg.solve_triangular(lower, x.double(), upper=False)
-    return torch.linalg.solve_triangular(lower.mT, half, upper=True).to(x.dtype)  # type: ignore[no-any-return]
+    return torch.linalg.solve_triangular(lower.mT, half, upper=True).to(x.dtype)
 
 
 @rule(aten.cholesky_inverse.default)

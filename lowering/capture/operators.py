@@ -26,6 +26,8 @@ from multientry.lowering.writer import constant
 from multientry.state.errors import Error
 
 aten = torch.ops.aten
+_EXTREMES = ("amax", "amin", "argmax", "argmin", "max", "min")
+_ABORT_IF_EMPTY = ("amax", "amin", "_log_softmax")
 # These refuse other dtypes, or compute them in float32.
 _FLOAT_KERNELS = (
     aten._adaptive_avg_pool2d.default,
@@ -135,7 +137,7 @@ def _change_view(recorder: Recorder, op: OpOverload, args: tuple[Any, ...], kwar
 
 def _move(recorder: Recorder, x: Tensor, to: Tensor) -> Tensor:
     with untraced(), recorder.fake_mode:
-        x.set_(recorder.blank(to.dtype, to.shape, to.stride()))
+        aten.set_.source_Tensor(x, recorder.blank(to.dtype, to.shape, to.stride()))
     return recorder.place(x, recorder.view_of(to).memory, recorder.view_of(to).offset)
 
 
@@ -209,6 +211,16 @@ def _kernel(recorder: Recorder, op: OpOverload, args: list[Any], like: Any) -> A
         _define_sizes(recorder, results)
         return results
 
+    if op._opname in _EXTREMES:
+        has_enough = sympy.Or(sympy.Ne(operands[0].numel, 0), sympy.Eq(plain(likes[0].numel()), 0))
+        require(recorder, has_enough, f"{op._opname} is taken of no elements")
+    if op._opname in _ABORT_IF_EMPTY and not writer.ranges.at_most(1, operands[0].numel):
+        result = writer.choose(
+            sympy.Ne(operands[0].numel, 0),
+            lambda: call()[0],
+            lambda: writer.full(shape_of(like.shape), 0, wide(like.dtype)),
+        )
+        return recorder.tensor(writer.cast(result, like.dtype), like)
     results = iter(writer.once((op, operands), call))
     if torch.Tag.dynamic_output_shape in op.tags:  # An earlier call may have named the sizes.
         return pytree.tree_map(lambda x: recorder.tensor(writer.cast(next(results), x.dtype)), like)

@@ -95,7 +95,7 @@ def adaptive_max_pool(recorder: Recorder, x: Tensor, counts: Any) -> Any:
 def _in_two_passes(x: Tensor, over_planes: Any, over_depth: Any) -> Tensor:
     planes = over_planes(x.to(wide(x.dtype)).flatten(-4, -3)).unflatten(-3, x.shape[-4:-2])
     result = over_depth(planes.flatten(-2))
-    return result.view(*x.shape[:-3], result.shape[-2], *planes.shape[-2:]).to(x.dtype)  # type: ignore[no-any-return]
+    return result.view(*x.shape[:-3], result.shape[-2], *planes.shape[-2:]).to(x.dtype)
 
 
 @rule(aten.avg_pool3d.default)
@@ -103,7 +103,8 @@ def avg_pool3d(recorder: Recorder, x: Tensor, *options: Any) -> Any:
     if not x.is_floating_point():
         return NotImplemented
     kernel, stride, padding = _each(3, *options[:3])
-    flags, divisor = options[3:5], options[5]
+    rounds_up, counts_padding, divisor = options[3:]
+    flags = (rounds_up, counts_padding)
     return _in_two_passes(
         x,
         lambda y: functional.avg_pool2d(y, kernel[1:], stride[1:], padding[1:], *flags, divisor),

@@ -7,6 +7,7 @@ strided and indexed axes comes down to that, with an index that is computed from
 import math
 from collections.abc import Sequence
 
+import sympy
 import torch
 from attrs import frozen
 
@@ -55,9 +56,16 @@ def gather(writer: Writer, base: Value, selection: Selection) -> Value:
         return writer.full(selection.shape, 0, base.dtype)
     rows = _rows(writer, base, selection)
     table = writer.view(base, rows.table)
-    picked = writer.call(
-        aten.index_select.default, table, 1, rows.index, dtype=base.dtype, shape=rows.shape
-    )
+
+    def pick() -> Value:
+        args = (table, 1, rows.index)
+        return writer.call(aten.index_select.default, *args, dtype=base.dtype, shape=rows.shape)
+
+    if writer.ranges.at_most(1, rows.table[1]):
+        picked = pick()
+    else:  # The kernel refuses a table of no rows, even to an empty index.
+        has_rows = sympy.Ne(rows.table[1], 0)
+        picked = writer.choose(has_rows, pick, lambda: writer.full(rows.shape, 0, base.dtype))
     stored = writer.view(picked, [selection.shape[dim] for dim in rows.order])
     return writer.permute(stored, [rows.order.index(dim) for dim in range(len(rows.order))])
 

@@ -17,7 +17,7 @@ aten = torch.ops.aten
 
 def pick(recorder: Recorder, x: Tensor, dim: int, index: Tensor) -> Tensor:
     """`gather`, with no check, for an index that is in range by construction."""
-    return record(recorder, aten.gather.default, (x, dim, index), {})  # type: ignore[no-any-return]
+    return record(recorder, aten.gather.default, (x, dim, index), {})
 
 
 def _starts_a_run(ordered: Tensor, dim: int) -> Tensor:

@@ -126,7 +126,10 @@ def outcomes(fact: Any, symbol: Any, low: int, high: int) -> Iterator[tuple[int,
     """Spans that cover the range, each with the truth of the fact throughout it."""
     least, most = Ranges({symbol: interval(low, high)}).bounds(fact)
     if low == high or least == most:
-        yield low, high, plain(fact.xreplace({symbol: sympy.Integer(low)}))
+        try:
+            yield low, high, plain(fact.xreplace({symbol: sympy.Integer(low)}))
+        except ZeroDivisionError:
+            yield low, high, False
     else:
         yield from outcomes(fact, symbol, low, (low + high) // 2)
         yield from outcomes(fact, symbol, (low + high) // 2 + 1, high)

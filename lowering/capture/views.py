@@ -1,5 +1,6 @@
 """Views whose bounds may be known only at run time, with eager's wrapping, clamping and errors."""
 
+import math
 from typing import Any
 
 import torch
@@ -10,7 +11,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true as certa
 
 from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.capture.rules import rule
-from multientry.lowering.sizes import plain
+from multientry.lowering.sizes import dense_strides, equal, plain, quotient
+from multientry.lowering.strides import is_contiguous
 
 aten = torch.ops.aten
 
@@ -126,6 +128,25 @@ def alias(recorder: Recorder, x: Tensor) -> Tensor:
 @rule(aten.detach_.default)
 def detach_(recorder: Recorder, x: Tensor) -> Tensor:
     return x
+
+
+@rule(aten.view.default, aten.reshape.default)
+def view(recorder: Recorder, x: Tensor, shape: Any) -> Any:
+    """For a dense tensor of dynamic size. PyTorch would branch on what divides what."""
+    if isinstance(x.numel(), int) or not is_contiguous(recorder.view_of(x).axes):
+        return NotImplemented
+    shape = list(shape)
+    known = math.prod(size for size in shape if not certain(size == -1))
+    if any(not certain(size >= 0) and not certain(size == -1) for size in shape):
+        return NotImplemented
+    for dim in [dim for dim, size in enumerate(shape) if certain(size == -1)]:
+        exact = quotient(plain(x.numel()), plain(known))
+        if exact is None:
+            return NotImplemented
+        shape[dim] = recorder.symbols.symint(exact)
+    if not equal(plain(math.prod(shape)), plain(x.numel())):
+        return NotImplemented
+    return recorder.alias(x, shape, dense_strides(shape))
 
 
 @rule(aten._unsafe_view.default)

@@ -247,6 +247,23 @@ def test_an_operator_takes_every_length(name, backend, tmp_path):
         assert_agree(run, function, [floats(2, length, 8)])
 
 
+@on_each_backend
+def test_a_tensor_may_prove_empty_at_run_time(backend, tmp_path):
+    def reduce(x):
+        return x.amax(1), x.log_softmax(0), x[x > 0], x.gather(1, x.long() * 0), x.reshape(4, -1)
+
+    run = exported(reduce, [floats(5, 4)], tmp_path, backend, ({0: Dim("n", max=9)},))
+    for length in (0, 3, 0):
+        assert_agree(run, reduce, [floats(length, 4)])
+
+
+@pytest.mark.parametrize("function", [torch.max, torch.argmin, lambda x: x.amin(0)])
+def test_the_extreme_of_nothing_is_refused_as_in_eager(function, tmp_path):
+    run = exported(function, [floats(5, 4)], tmp_path, shapes=({0: Dim("n", max=9)},))
+    with pytest.raises(multientry.Error):
+        run(floats(0, 4))
+
+
 @pytest.mark.parametrize("name", NUMBERS)
 def test_arithmetic_on_numbers_follows_the_arguments(name, tmp_path):
     run = exported(NUMBERS[name], (7, 2, 2.5), tmp_path)
