@@ -110,7 +110,7 @@ def test_json_holds_what_export_reported(tmp_path, backend, state):
 
 def test_a_file_that_fails_the_audit_is_shown_and_exits_1(log, tmp_path):
     draft = Draft(log.read_bytes(), "recall")
-    move(draft.value(draft.plan.outputs[0]), 2, offset(draft.named("rows")))
+    move(draft.result("index_select"), 2, offset(draft.named("rows")))
     (tmp_path / "bad.pte").write_bytes(draft.bytes())
     done = command("inspect", tmp_path / "bad.pte")
     assert (done.code, done.err.count("\n")) == (1, 1)
