@@ -83,7 +83,9 @@ def _initial(writer: Writer, source: Value) -> Value:
     if source.dtype in _FILLABLE:
         return writer.full(source.shape, first.item(), source.dtype)
     # No kernel fills the other dtypes, and only complex numbers can be broadcast.
-    return writer.expand(constant(first, source.names), source.shape) if first.is_complex() else source
+    return (
+        writer.expand(constant(first, source.names), source.shape) if first.is_complex() else source
+    )
 
 
 def _entry(

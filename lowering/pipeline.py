@@ -22,7 +22,12 @@ from multientry.lowering.layout import Layout, lay_out, weights_digest
 from multientry.lowering.options import Options
 from multientry.lowering.partition import partition
 from multientry.lowering.plan import plan
-from multientry.lowering.products import products_as_kernels, share_repeats, skip_empty_products, split_by_head
+from multientry.lowering.products import (
+    products_as_kernels,
+    share_repeats,
+    skip_empty_products,
+    split_by_head,
+)
 from multientry.lowering.quantize import Quantized, quantize, quantized_sources
 from multientry.lowering.scalars import lower_numbers
 from multientry.lowering.schedule import schedule

@@ -31,7 +31,11 @@ def split_by_head(function: Function, state: Collection[Value]) -> Function:
         passes_on = node.op is Op.VIEW or node.op is aten.index_put_.default
         if passes_on and node.args[0] in versions:
             versions.add(node.result)
-        take = writer.producer(writer.unviewed(node.args[1]), Op.TAKE) if node.op is Op.MATMUL else None
+        take = (
+            writer.producer(writer.unviewed(node.args[1]), Op.TAKE)
+            if node.op is Op.MATMUL
+            else None
+        )
         return _by_head(writer, node, take) if take and take.args[0] in versions else None
 
     return rewrite(function, rule)
@@ -69,11 +73,16 @@ def _by_head(writer: Writer, node: Node, take: Node) -> Sequence[Value] | None:
     left, right, transposed, bias = node.args
     base, sizes, strides, offset = take.args
     heads, rows = math.prod(right.shape[:-2]), left.shape[-2]
-    is_decoding = isinstance(rows, int) and rows <= _MOST_ROWS and math.prod(left.shape[:-2]) == heads
+    is_decoding = (
+        isinstance(rows, int) and rows <= _MOST_ROWS and math.prod(left.shape[:-2]) == heads
+    )
     is_by_head = sizes[0] == heads and strides[1:] == (1,) and isinstance(offset + strides[0], int)
     if not (is_decoding and is_by_head and isinstance(heads, int) and heads <= _MOST_HEADS):
         return None
-    if writer.ranges.nbytes(right) < heads * _SMALLEST_HEAD or node.result.shape[:-2] != right.shape[:-2]:
+    if (
+        writer.ranges.nbytes(right) < heads * _SMALLEST_HEAD
+        or node.result.shape[:-2] != right.shape[:-2]
+    ):
         return None
     left, parts = writer.view(left, (heads, *left.shape[-2:])), []
     for head in range(heads):

@@ -46,7 +46,9 @@ def _unguarded(stride: sympy.Expr) -> Number:
         if not all(factor.is_Symbol or factor.is_positive for factor in factors):
             return extreme
         for arg in extreme.args:
-            pairs = ((arg, other) if extreme.func is Min else (other, arg) for other in extreme.args)
+            pairs = (
+                (arg, other) if extreme.func is Min else (other, arg) for other in extreme.args
+            )
             if all(filled.at_most(*pair) for pair in pairs):
                 return arg
         return extreme

@@ -3,9 +3,10 @@
 import collections
 import re
 
-import multientry
 from program_oracle import Fault, eager_steps, exported, replay, sharing_changes
 from program_strategy import PRELUDE, load
+
+import multientry
 
 
 def check(source, path):

@@ -8,7 +8,6 @@ import random
 
 import attrs
 import torch
-
 from program_oracle import Undefined
 
 MISFITS = (IndexError, RuntimeError, TypeError, ValueError, Undefined)

@@ -1,7 +1,6 @@
 """Random statements, as lines of source. Each has run in eager by the time it is kept."""
 
 import torch
-
 from program_expressions import (
     MISFITS,
     condition,
@@ -125,31 +124,37 @@ def _buffers(scope):
     return [name for name in scope.tensors if name.startswith("s.") and name != "s.w"]
 
 
+def _assignable(scope):
+    """Assigning one of two aliases is mostly refused, so that is tried less often."""
+    aliased = ("s.a", "s.t", "s.u") if "s.t" in scope.tensors and scope.chance(0.85) else ()
+    return [name for name in _buffers(scope) if name not in aliased]
+
+
 def _assign(scope, name, nesting):
-    x = scope.pick(*_buffers(scope))
+    x = scope.pick(*_assignable(scope))
     if scope.chance(0.3):
         method, args = _rows(scope, x)
         return f"{x} = {x}.{method}({args})"
     y = fitted(scope, scope.sizes(x), 2, scope.value(x).dtype, whole=True)
     if scope.sizes(y) != scope.sizes(x):
         raise ValueError("a buffer keeps its shape")
-    return f"{x} = {y}" + scope.pick("", ".clone()", ".clone()")
+    return f"{x} = {y}" + scope.pick("", *[".clone()"] * 3)
 
 
-def _alike(scope):
-    x = scope.value(scope.pick(*_buffers(scope)))
-    kinds = {name: (scope.value(name).shape, scope.value(name).dtype) for name in _buffers(scope)}
+def _alike(scope, buffers):
+    x = scope.value(scope.pick(*buffers))
+    kinds = {name: (scope.value(name).shape, scope.value(name).dtype) for name in buffers}
     names = [name for name, kind in kinds.items() if kind == (x.shape, x.dtype)]
     return scope.rng.sample(names, scope.rng.randint(2, len(names)))
 
 
 def _rotate(scope, name, nesting):
-    names = _alike(scope)
+    names = _alike(scope, _assignable(scope))
     return f"{', '.join(names)} = {', '.join(names[1:] + names[:1])}"
 
 
 def _swap_contents(scope, name, nesting):
-    names = _alike(scope)
+    names = _alike(scope, _buffers(scope))
     if scope.chance(0.4):
         size = scope.value(names[0]).shape[0]
         names = [f"{scope.pick(*names)}[{position(scope, size)}]" for _ in names]
@@ -161,7 +166,9 @@ def _shift(scope, name, nesting):
     x = _target(scope)
     dim = scope.rng.randrange(scope.value(x).dim())
     low, high = scope.rng.sample([f"{x}[{':, ' * dim}{part}]" for part in (":-1", "1:")], 2)
-    return scope.pick(f"{low} = {high}", f"{low} = {high}.clone()", f"{x}.copy_({x}.roll(1, {dim}))")
+    return scope.pick(
+        f"{low} = {high}", f"{low} = {high}.clone()", f"{x}.copy_({x}.roll(1, {dim}))"
+    )
 
 
 def _advance(scope, name, nesting):

@@ -2,10 +2,10 @@
 
 import contextlib
 import linecache
+import zlib
 
 import torch
 from hypothesis import strategies
-
 from program_expressions import MISFITS, Scope, expression, listed
 from program_oracle import Watch
 from program_statements import block, indented
@@ -29,9 +29,10 @@ _SIZES = ((3, 4), (4, 4), (4, 6), (6, 3), (5, 5), (16, 18), (18, 18), (8, 36))
 
 def load(source, eager):
     """The names that a program defines. In eager, control flow is Python's own."""
-    linecache.cache["program.py"] = (len(source), None, source.splitlines(True), "program.py")
+    path = f"program{zlib.crc32(source.encode())}.py"
+    linecache.cache[path] = (len(source), None, source.splitlines(True), path)
     names = {"__name__": "program"}
-    exec(compile(source, "program.py", "exec"), names)
+    exec(compile(source, path, "exec"), names)
     if eager:
         names.update(cond=_cond, while_loop=_while_loop)
     return names

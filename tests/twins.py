@@ -84,7 +84,9 @@ class Twins:
         """The kernel calls of a method that touch tensors' contents, by the operator's name."""
         plan = self.plan(name)
         calls = (instruction.instr_args for instruction in plan.chains[0].instructions)
-        named = ((plan.operators[c.op_index].name, c) for c in calls if isinstance(c, schema.KernelCall))
+        named = (
+            (plan.operators[c.op_index].name, c) for c in calls if isinstance(c, schema.KernelCall)
+        )
         return [(name.removeprefix("aten::"), c) for name, c in named if name.startswith("aten::")]
 
 

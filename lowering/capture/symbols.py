@@ -87,15 +87,15 @@ class Symbols(ShapeEnv):
             return hint
         if fact is expr and _in_assert_statement():
             return self.guard_or_defer_runtime_assert(expr, "")
-        if self._holds_throughout(fact):
+        if self.holds_throughout(fact):
             return hint
         raise SizeBranch(fact, current_line())
 
-    def _holds_throughout(self, fact: sympy.Basic) -> bool:
+    def holds_throughout(self, fact: sympy.Basic) -> bool:
         """By trying the sizes, where sympy finds no proof."""
         symbol, *others = fact.free_symbols
         low, high = self.writer.ranges.bounds(symbol)
-        is_narrow = not others and high - low < WIDEST_SPLIT
+        is_narrow = not others and symbol in self.backed_var_to_val and high - low < WIDEST_SPLIT
         return is_narrow and all(holds for *_, holds in outcomes(fact, symbol, low, high))
 
     def guard_or_defer_runtime_assert(  # type: ignore[override]

@@ -35,6 +35,7 @@ from multientry.lowering.capture import (  # noqa: F401  (these fill RULES)
     subscripts,
     views,
 )
+from multientry.lowering.capture.broadcasts import aligned
 from multientry.lowering.capture.complex_numbers import complex_rule, is_complex
 from multientry.lowering.capture.lines import current_line
 from multientry.lowering.capture.operators import record
@@ -76,7 +77,9 @@ def tracing(recorder: Recorder, assignments: Callable[[], Any]) -> Iterator[list
 @contextmanager
 def _quiet() -> Iterator[None]:
     """PyTorch logs what it raises. Here a failed trace is tried another way, or explained."""
-    loggers = map(logging.getLogger, (FakeTensor.__module__, "torch.fx.experimental.symbolic_shapes"))
+    loggers = map(
+        logging.getLogger, (FakeTensor.__module__, "torch.fx.experimental.symbolic_shapes")
+    )
     with ExitStack() as stack:
         for logger in loggers:
             logger.addFilter(reject := lambda record: False)
@@ -214,6 +217,8 @@ class _Operators(TorchDispatchMode):
             return self._literal(args[0])
         args, kwargs = _swap((args, kwargs), recorder.fake)
         with self, torch._C.DisableTorchFunction():
+            if torch.Tag.pointwise in op.tags:
+                args = aligned(recorder, op, args, kwargs.get("out"))
             given = positional(op, args, kwargs)
             if rule := complex_rule(op) if is_complex(given) else RULES.get(op):
                 result = rule(recorder, *given)

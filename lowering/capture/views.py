@@ -11,8 +11,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true as certa
 
 from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.capture.rules import rule
-from multientry.lowering.sizes import dense_strides, equal, plain, quotient
-from multientry.lowering.strides import is_contiguous
+from multientry.lowering.sizes import dense_strides, equal, plain, quotient, shape_of
+from multientry.lowering.strides import is_contiguous, merged
 
 aten = torch.ops.aten
 
@@ -130,8 +130,8 @@ def detach_(recorder: Recorder, x: Tensor) -> Tensor:
     return x
 
 
-@rule(aten.view.default, aten.reshape.default)
-def view(recorder: Recorder, x: Tensor, shape: Any) -> Any:
+@rule(aten.reshape.default)
+def dense_view(recorder: Recorder, x: Tensor, shape: Any) -> Any:
     """For a dense tensor of dynamic size. PyTorch would branch on what divides what."""
     if isinstance(x.numel(), int) or not is_contiguous(recorder.view_of(x).axes):
         return NotImplemented
@@ -147,6 +147,36 @@ def view(recorder: Recorder, x: Tensor, shape: Any) -> Any:
     if not equal(plain(math.prod(shape)), plain(x.numel())):
         return NotImplemented
     return recorder.alias(x, shape, dense_strides(shape))
+
+
+@rule(aten.view.default)
+def view(recorder: Recorder, x: Tensor, shape: list[Any]) -> Any:
+    """To find the strides, PyTorch asks for sizes that are known only at run time."""
+    dense = dense_view(recorder, x, shape)
+    if dense is not NotImplemented or not has_free_unbacked_symbols(
+        (*x.shape, *x.stride(), *shape)
+    ):
+        return dense
+    sizes, message = list(shape), "a view does not have as many elements as its tensor"
+    if -1 in shape_of(shape):
+        rest = math.prod(size for size in shape if plain(size) != -1)
+        require(recorder, rest > 0, "a view with no elements cannot work out its size of -1")
+        exact = quotient(plain(x.numel()), plain(rest))
+        inferred = x.numel() // rest if exact is None else recorder.symbols.symint(exact)
+        sizes[shape_of(shape).index(-1)] = inferred
+    runs, count = merged(recorder.view_of(x).axes) or [(1, 1)], 1
+    strides: list[Any] = []
+    for size in reversed(shape_of(sizes)):
+        if len(runs) > 1 and equal(count, runs[-1][0]):
+            runs, count = runs[:-1], 1
+        strides.insert(0, recorder.symbols.symint(plain(count * runs[-1][1])))
+        count *= size
+    if len(runs) > 1:
+        return NotImplemented
+    for size in sizes:
+        require(recorder, size >= 0, message)
+    require(recorder, math.prod(sizes) == x.numel(), message)
+    return recorder.alias(x, sizes, strides)
 
 
 @rule(aten._unsafe_view.default)

@@ -13,7 +13,16 @@ from torch import Tensor, fx, nn
 from torch.export import Dim, ExportedProgram
 
 from multientry.lowering.evaluate import can_evaluate, evaluate
-from multientry.lowering.graph import Delegate, Function, Node, Op, Value, map_values, operands, values
+from multientry.lowering.graph import (
+    Delegate,
+    Function,
+    Node,
+    Op,
+    Value,
+    map_values,
+    operands,
+    values,
+)
 from multientry.lowering.kernels import has_kernel, positional
 from multientry.lowering.sizes import Shape, plain
 from multientry.lowering.strides import as_slice
@@ -78,7 +87,9 @@ class Partitioners:
         shapes = tuple(tuple(dims.get(size) for size in value.shape) for value in inputs)
         exported = torch.export.export(group, example, dynamic_shapes={"tensors": shapes})
         config = EdgeCompileConfig(_check_ir_validity=False, _skip_dim_order=True)
-        edge = to_edge_transform_and_lower(exported, partitioner=self.partitioners, compile_config=config)
+        edge = to_edge_transform_and_lower(
+            exported, partitioner=self.partitioners, compile_config=config
+        )
         return edge.exported_program()  # type: ignore[no-any-return]
 
 
@@ -86,7 +97,11 @@ class _Group(nn.Module):
     """Nodes as a module. Its parameters are constants, and state is among its inputs."""
 
     def __init__(
-        self, nodes: Sequence[Node], inputs: list[Value], constants: list[Value], outputs: Sequence[Value]
+        self,
+        nodes: Sequence[Node],
+        inputs: list[Value],
+        constants: list[Value],
+        outputs: Sequence[Value],
     ) -> None:
         super().__init__()
         self.nodes, self.inputs, self.constants, self.outputs = nodes, inputs, constants, outputs
@@ -179,7 +194,9 @@ def _delegate(module: Any, outputs: int) -> Delegate:
     count = sum(node.op == "call_function" for node in module.original_module.graph.nodes)
     unshared = (frozenset[int](),) * outputs
     options = tuple(module.compile_specs)
-    return Delegate(module.backend_id, bytes(module.processed_bytes), count, weights, unshared, options)
+    return Delegate(
+        module.backend_id, bytes(module.processed_bytes), count, weights, unshared, options
+    )
 
 
 def _dynamic_sizes(shape: Shape) -> int:

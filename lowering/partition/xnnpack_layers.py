@@ -60,9 +60,7 @@ def quantized_linear(graph: Subgraph, node: Node) -> None:
     shape = (stored.shape[0], x.shape[-1])
     # The cache does not see the bias of a quantised layer, though it is packed with the weights.
     use = (bits, digest(scales), bias and digest(bias))
-    weight = graph.weight(
-        stored, shape, *use, datatype=datatype, quantization=quantization
-    )
+    weight = graph.weight(stored, shape, *use, datatype=datatype, quantization=quantization)
     graph.plain[node.result] = _linear(graph, number, weight, bias, node.result.shape)
 
 

@@ -10,7 +10,13 @@ from executorch.backends.xnnpack.serialization import xnnpack_graph_schema as xn
 from multientry.lowering.graph import Node, Op, Value, values
 from multientry.lowering.kernels import by_name
 from multientry.lowering.partition import xnnpack_layers as layers
-from multientry.lowering.partition.subgraph import NO_VALUE, Subgraph, Unsupported, need, with_channels_last
+from multientry.lowering.partition.subgraph import (
+    NO_VALUE,
+    Subgraph,
+    Unsupported,
+    need,
+    with_channels_last,
+)
 from multientry.lowering.strides import as_slice
 
 aten = torch.ops.aten

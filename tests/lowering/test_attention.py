@@ -34,7 +34,9 @@ def fused_additive(s, q, p):
 
 
 def fused_from_a_table(s, q, p):
-    return F.scaled_dot_product_attention(q, s.keys, s.values, s.table[None, None, p], enable_gqa=True)
+    return F.scaled_dot_product_attention(
+        q, s.keys, s.values, s.table[None, None, p], enable_gqa=True
+    )
 
 
 def sliding(s, q, p):
@@ -131,7 +133,9 @@ def test_decoding_reads_a_large_cache_head_by_head(heads, groups, state, backend
 
 def test_a_cache_in_half_precision_is_converted_only_as_far_as_it_is_filled():
     def attend(s, q, p):
-        return F.scaled_dot_product_attention(q, s.keys.float(), s.values.float(), causal(p), enable_gqa=True)
+        return F.scaled_dot_product_attention(
+            q, s.keys.float(), s.values.float(), causal(p), enable_gqa=True
+        )
 
     pair = twins(attend, dtype=torch.float16)
     pair.call("step", *tokens(9, 1))

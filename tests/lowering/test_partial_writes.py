@@ -205,7 +205,9 @@ def test_reading_a_row_or_a_window_copies_no_more(backend, state):
     def read(s, p):
         start = p.item()
         window = s.cache[:, :, start : start + 2]
-        by_branch = torch.cond(p > 2, lambda c: c[:, :, 1] * 2, lambda c: c[:, :, 0] * 3, (s.cache,))
+        by_branch = torch.cond(
+            p > 2, lambda c: c[:, :, 1] * 2, lambda c: c[:, :, 0] * 3, (s.cache,)
+        )
         return s.cache[:, :, p].tanh(), window.sum(), s.cache[0, 1, 4:6].exp(), by_branch
 
     model = module(cache=torch.randn(1, HEADS, 2048, WIDTH))
@@ -222,7 +224,9 @@ def test_a_delegate_reads_state_where_it_lies(state):
         return (x @ s.table).relu()
 
     model = module(table=torch.randn(256, 256))
-    pair = Twins(model, state=state, read=(read, (torch.ones(1, 256),)), bump=lambda s: s.table.add_(1).dim())
+    pair = Twins(
+        model, state=state, read=(read, (torch.ones(1, 256),)), bump=lambda s: s.table.add_(1).dim()
+    )
     pair.call("bump")
     pair.call("read", torch.randn(1, 256) / 100)
     assert pair.cost("read").delegated_operators == 2

@@ -25,7 +25,14 @@ def test_the_public_names_are_these():
         return sorted(name for name in dir(thing) if not name.startswith("_"))
 
     assert public(multientry) == ["Builder", "Error", "load", "recipes", "verify"]
-    assert public(multientry.Builder) == ["buffer", "constant", "export", "method", "reset", "share"]
+    assert public(multientry.Builder) == [
+        "buffer",
+        "constant",
+        "export",
+        "method",
+        "reset",
+        "share",
+    ]
     assert public(multientry.recipes) == RECIPES
     builder = multientry.Builder()
     builder.constant("answer", 42)
@@ -79,7 +86,9 @@ def test_a_reset_restores_only_what_it_names(tmp_path):
     whole = torch.arange(6.0)
     model = module(front=whole[:2], whole=whole, cache=module(k=torch.ones(2), v=torch.zeros(2)))
     builder = multientry.Builder(model)
-    builder.method(lambda s: [x.add_(1) for x in (s.whole, s.cache.k, s.cache.v)] and None, name="bump")
+    builder.method(
+        lambda s: [x.add_(1) for x in (s.whole, s.cache.k, s.cache.v)] and None, name="bump"
+    )
     builder.reset("clear", only="cache.*")
     builder.reset("clear_front", only=["front"])
     session = loaded(builder, tmp_path)
@@ -87,7 +96,10 @@ def test_a_reset_restores_only_what_it_names(tmp_path):
     session.clear()
     session.clear_front()
     assert session.state["whole"].tolist() == [0, 1, 3, 4, 5, 6]
-    assert (session.state["cache.k"].tolist(), session.state["cache.v"].tolist()) == ([1, 1], [0, 0])
+    assert (session.state["cache.k"].tolist(), session.state["cache.v"].tolist()) == (
+        [1, 1],
+        [0, 0],
+    )
 
 
 @pytest.mark.parametrize(
@@ -191,7 +203,11 @@ def test_code_may_branch_on_a_dynamic_size(backend):
 
 @pytest.mark.parametrize("activation", [lambda x: F.relu(x, inplace=True), F.elu_])
 def test_an_activation_in_place_changes_the_argument_and_adds_no_output(activation):
-    declared = (lambda s, x: (activation(x) * 2, x.sum()), (torch.ones(3, 4),), ({0: Dim("n", max=5)},))
+    declared = (
+        lambda s, x: (activation(x) * 2, x.sum()),
+        (torch.ones(3, 4),),
+        ({0: Dim("n", max=5)},),
+    )
     pair = Twins(module(), step=declared)
     pair.call("step", torch.randn(2, 4))
     pair.call("step", torch.randn(4, 5).T)
@@ -214,7 +230,9 @@ def test_aliases_see_each_others_writes(backend):
         pair.call("step", torch.randn(3))
 
 
-@pytest.mark.parametrize("name", ["x", "input", "self", "add", "b_x", "forward", "type", "é", "a b"])
+@pytest.mark.parametrize(
+    "name", ["x", "input", "self", "add", "b_x", "forward", "type", "é", "a b"]
+)
 def test_any_name_works_for_a_buffer(name, tmp_path):
     builder = multientry.Builder()
     builder.buffer(name, torch.ones(2))

@@ -174,4 +174,6 @@ def test_a_failed_save_leaves_the_earlier_file_whole(tmp_path):
             program.save(path)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
-    assert [(file.name, file.read_bytes()) for file in tmp_path.iterdir()] == [("model.pte", b"earlier")]
+    assert [(file.name, file.read_bytes()) for file in tmp_path.iterdir()] == [
+        ("model.pte", b"earlier")
+    ]

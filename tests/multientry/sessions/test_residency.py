@@ -13,5 +13,7 @@ def test_a_table_takes_memory_only_for_the_rows_that_are_read():
     pair = Twins(module(table=table), rows=(lambda s, i: s.table[i], (torch.tensor([0]),)))
     pair.call("rows", torch.tensor([40_000]))
     pattern = rf"{re.escape(str(pair.path.resolve()))}\n(?:.*\n)*?Rss: +(\d+) kB"
-    resident = [int(size) * 1024 for size in re.findall(pattern, Path("/proc/self/smaps").read_text())]
+    resident = [
+        int(size) * 1024 for size in re.findall(pattern, Path("/proc/self/smaps").read_text())
+    ]
     assert resident and sum(resident) < table.nbytes / 4
