@@ -14,7 +14,7 @@ from multientry.state.errors import Error
 from multientry.state.manifest import RESERVED_PREFIX, RESET_STATE
 
 
-def _method_name(_record: object, _field: object, name: object) -> None:
+def _method_name(_record: object, _field: object, name: str) -> None:
     if not isinstance(name, str) or not name or not name.isprintable():
         raise Error(f"{name!r} cannot name a method. Pass a printable string as name=.")
     if name == "<lambda>":
@@ -26,7 +26,7 @@ def _method_name(_record: object, _field: object, name: object) -> None:
         )
 
 
-def _patterns(_record: object, _field: object, patterns: tuple[object, ...] | None) -> None:
+def _patterns(_record: object, _field: object, patterns: tuple[str, ...] | None) -> None:
     for pattern in patterns or ():
         if not isinstance(pattern, str):
             raise Error(
@@ -99,7 +99,7 @@ class MethodDeclaration:
 
     def call(self, model: nn.Module, arguments: dict[str, Any]) -> Any:
         """Runs the Python method on a value for each of its parameters."""
-        bound = inspect.BoundArguments(self.signature(), arguments)  # type: ignore[arg-type]
+        bound = inspect.BoundArguments(self.signature(), arguments)
         first = (model,) if self.takes_model else ()
         return self.function(*first, *bound.args, **bound.kwargs)
 

@@ -53,7 +53,7 @@ class Cone:
         for node in self.nodes:
             results = evaluate(node, map_values(data.__getitem__, node.args))
             data.update(zip(node.results, results, strict=True))
-        return data[self.result]  # type: ignore[no-any-return]
+        return data[self.result]
 
 
 def constant_cone(producers: Mapping[Any, Node], value: Value) -> Cone | None:

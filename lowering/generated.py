@@ -37,8 +37,9 @@ def reset(declaration: ResetDeclaration, layout: Layout) -> Entry:
     for pattern in declaration.only or ():
         if not select(pattern, names):
             raise Error(
-                f"In {declaration.name}, the pattern {pattern!r} matches no state. Use a dotted name "
-                f"or a glob over the buffers, which include: {', '.join(names[:12]) or 'none'}."
+                f"In {declaration.name}, the pattern {pattern!r} matches no state. "
+                "Use a dotted name or a glob over the buffers, which include: "
+                f"{', '.join(names[:12]) or 'none'}."
             )
         chosen.update(select(pattern, names))
     partly = {buffer.block for buffer in layout.buffers if buffer.name not in chosen}

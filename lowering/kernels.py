@@ -53,7 +53,7 @@ def has_kernel(op: OpOverload) -> bool:
 
 @functools.cache
 def _registered() -> set[str]:
-    return Runtime.get().operator_registry.operator_names  # type: ignore[no-any-return]
+    return Runtime.get().operator_registry.operator_names
 
 
 def positional(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:

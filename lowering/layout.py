@@ -75,7 +75,8 @@ def _check_limits(state: list[Value], buffers: int, nbytes: int) -> None:
         )
     if nbytes > limits.STATE_BYTES:
         raise Error(
-            f"State takes {nbytes:,} bytes, and the limit is {limits.STATE_BYTES:,}. Make it smaller."
+            f"State takes {nbytes:,} bytes, and the limit is {limits.STATE_BYTES:,}. "
+            "Make it smaller."
         )
     for source in state:
         if source.numel > limits.TENSOR_ELEMENTS:

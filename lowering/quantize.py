@@ -114,7 +114,7 @@ def _quantized(weight: torch.Tensor, bits: int) -> Any:
     scales = torch.maximum(high / 7, low / -8).clamp(min=1e-30).bfloat16().float()
     return convert(
         (1, GROUP_SIZE),
-        torch.int4,
+        torch.int4,  # type: ignore[attr-defined]
         intx_choose_qparams_algorithm=None,
         custom_scale=scales,
         custom_zero_point=torch.zeros_like(scales, dtype=torch.int8),

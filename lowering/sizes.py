@@ -128,7 +128,7 @@ class Ranges:
 
     def nbytes(self, tensor: Any) -> int:
         """The most bytes that a tensor can take."""
-        return math.prod(self.largest(tensor.shape)) * tensor.dtype.itemsize  # type: ignore[no-any-return]
+        return math.prod(self.largest(tensor.shape)) * tensor.dtype.itemsize
 
     def largest(self, shape: Shape) -> tuple[int, ...]:
         return tuple(max(self.upper(size), 0) for size in shape)

@@ -193,7 +193,7 @@ class Writer:
         body = Block(tuple(nodes), results, (counter, carried))
         start = [self.full((), plain(size > 0), torch.bool), self.full((), 0, torch.int64), first]
         finals = [evolve(counter), evolve(carried)]
-        return self.node(Op.LOOP, start, finals, blocks=(body,), turns=turns).results[1]  # type: ignore[no-any-return]
+        return self.node(Op.LOOP, start, finals, blocks=(body,), turns=turns).results[1]
 
     def choose(self, condition: Any, *makers: Callable[[], Value]) -> Value:
         """What the first of two functions writes if the condition holds, else the second."""

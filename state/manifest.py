@@ -51,7 +51,7 @@ class Method:
     writes: tuple[str, ...] = ()
     blocks: tuple[int, ...] = ()
     checks: tuple[Check, ...] = ()
-    cost: Cost = Cost()
+    cost: Cost = attrs.Factory(Cost)
 
 
 @frozen

@@ -33,7 +33,7 @@ def fresh(tree):
 
 
 class Twins:
-    """Each method is a function of (s, *args), or a tuple of one, its example and dynamic shapes."""
+    """Each method is a function of (s, *args), or (function, example, dynamic shapes)."""
 
     def __init__(self, model, backend="xnnpack", state="shared", **methods):
         self.eager, self.functions = copy.deepcopy(model), {}

@@ -81,7 +81,7 @@ def _open_length(writer: Writer, mask: Value, closed_rows_are_zero: bool, capaci
 
 
 def _above(writer: Writer, mask: Value, threshold: float) -> Value:
-    """Where an additive mask is not at or below the threshold, as its own condition if it has one."""
+    """Where an additive mask is above the threshold, as its own condition if it has one."""
     node = writer.producers.get(writer.unviewed(mask))
     if node is not None and node.op is aten.where.self and node.args[0].numel == mask.numel:
         condition, *choices = node.args

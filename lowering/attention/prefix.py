@@ -30,7 +30,7 @@ class Prefix:
         return self.writer.view(self._cut(value, stride), shape)
 
     def put(self, value: Value, prefix: Value) -> None:
-        """Gives the prefix, along its last dimension, of a value that cannot be cut from outside."""
+        """Gives the prefix, along its last dimension, of a value that is not cut from outside."""
         self.writer.once((Prefix, value, 1, self.length), lambda: prefix)
 
     def _cut(self, value: Value, stride: Number) -> Value:

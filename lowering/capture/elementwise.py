@@ -99,7 +99,7 @@ def smears(written: View, read: View) -> bool:
 @rule(aten.copy_.default)
 def copy_(recorder: Recorder, x: Tensor, source: Any, _non_blocking: bool = False) -> Tensor:
     if not isinstance(source, Tensor):
-        return fill_(recorder, x, source)  # type: ignore[no-any-return]
+        return fill_(recorder, x, source)
     if recorder.view_of(x) != recorder.view_of(source):
         refuse_smearing(recorder, x, source)
         recorder.write(x, recorder.read(broadcast_to(recorder, source.to(x.dtype), x.shape)))
@@ -255,7 +255,8 @@ def item(recorder: Recorder, x: Tensor) -> Any:
 
 @rule(aten._assert_async.default, aten._assert_async.msg)
 def assert_async(recorder: Recorder, x: Tensor, message: str = "an assertion failed") -> None:
-    torch._check(x.bool().item(), lambda: message)
+    holds: Any = x.bool().item()
+    torch._check(holds, lambda: message)
 
 
 @rule(aten._assert_scalar.default)

@@ -195,7 +195,7 @@ def scatter_(
 
 @rule(aten.scatter_add_.default)
 def scatter_add_(recorder: Recorder, x: Tensor, dim: int, index: Tensor, update: Tensor) -> Tensor:
-    return scatter_(recorder, x, dim, index, update, True)  # type: ignore[no-any-return]
+    return scatter_(recorder, x, dim, index, update, True)
 
 
 @rule(aten.slice_scatter.default)

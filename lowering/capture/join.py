@@ -100,7 +100,7 @@ def _bounds(captured: Captured) -> dict[Dimension, tuple[int, int]]:
         if low == high and dimension.low < dimension.high and not dimension.automatic:
             checks = [node.line for node in captured.pieces[0][1].nodes if node.op is Op.ASSERT]
             raise explain(
-                f"{name} works only if {dimension.name} is {low}, but that size is declared dynamic.",
+                f"{name} works only if {dimension.name} is {low}, but that size is dynamic.",
                 checks[0] if checks else "",
                 "Take it out of dynamic_shapes, or write the code for any size.",
             )
@@ -150,10 +150,10 @@ def _choose(
     inside = _inside(writer.ranges, captured.pieces[index][0], sizes)
     if index == len(captured.pieces) - 1:
         writer.require(inside, "the method does not accept these sizes")
-        return piece(index)  # type: ignore[no-any-return]
+        return piece(index)
     spec = captured.pieces[index][1].spec
-    kinds = [leaf for _, leaf in leaves(spec, "")]
-    blocks, outcome = [], []
+    kinds: list[Any] = [leaf for _, leaf in leaves(spec, "")]
+    blocks: list[Block] = []
     for run in (lambda: piece(index), lambda: _choose(writer, captured, sizes, piece, index + 1)):
         with writer.block() as nodes:
             outcome = run()

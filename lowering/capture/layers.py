@@ -63,7 +63,7 @@ def linear(recorder: Recorder, x: Tensor, weight: Tensor, bias: Tensor | None) -
         return x @ weight.t()
     if x.dim() == 1 or weight.dim() == 1:
         return x @ weight.t() + bias
-    return addmm(recorder, bias, x, weight.t(), 1, 1)  # type: ignore[no-any-return]
+    return addmm(recorder, bias, x, weight.t(), 1, 1)
 
 
 @rule(aten.addmm.default, aten.baddbmm.default)

@@ -119,7 +119,7 @@ def _check_sharing(captured: list[Captured], untied: list[tuple[Value, ...]]) ->
     moves = networkx.Graph([move for _, assignments in facts for move in assignments.moves])
     groups = untied + [group for _, assignments in facts for group in assignments.sharing]
     groups += [(source,) for subject, _ in facts[:1] for source in subject.sources.entangled]
-    shared = {}
+    shared: dict[Value, tuple[Value, ...]] = {}
     for group in groups:
         moves.add_nodes_from(group)
         for source in group:
@@ -132,5 +132,5 @@ def _check_sharing(captured: list[Captured], untied: list[tuple[Value, ...]]) ->
                     f"{subject.method.name} writes {source.names[0]} in place, but in eager "
                     f"{' and '.join(names)} can share memory in a way that a file cannot follow.",
                     line,
-                    "Give each buffer memory of its own with .clone(), where it is made or assigned.",
+                    "Give each buffer its own memory with .clone(), where it is made or assigned.",
                 )

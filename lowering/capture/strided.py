@@ -20,7 +20,7 @@ _PIECE = 4096
 def write_strided(
     writer: Writer, base: Value, axes: list[Axis], offset: Number, update: Value
 ) -> Value:
-    """The next version of `base`. The axes come in the order of their strides, the largest first."""
+    """The next version of `base`. The axes are ordered by stride, the largest first."""
     if any(size == 0 for size, _ in axes):
         return base
     is_fill = writer.producer(writer.unviewed(update), aten.full.default) is not None

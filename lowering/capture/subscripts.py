@@ -15,7 +15,7 @@ def is_plain(subscript: Any) -> bool:
 
 def get(x: Tensor, subscript: Any) -> Tensor:
     view, indices = _apply(x, subscript)
-    return aten.index.Tensor(view, indices) if indices else view  # type: ignore[no-any-return]
+    return aten.index.Tensor(view, indices) if indices else view
 
 
 def put(x: Tensor, subscript: Any, update: Any) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import sympy
 import torch
 from attrs import frozen
 from torch import Tensor
@@ -198,7 +199,7 @@ def _call(func: Any, args: Any, kwargs: Any) -> Any:
         is_traced = any(isinstance(x, (Tensor, *_SYMBOLIC)) for x in pytree.tree_leaves(data))
         if is_traced and not isinstance(data, Tensor):
             dtype = kwargs.get("dtype", args[0].dtype if func is Tensor.new_tensor else None)
-            return torch._refs.tensor(data, dtype=dtype)  # type: ignore[attr-defined]
+            return torch._refs.tensor(data, dtype=dtype)
     return func(*args, **kwargs)
 
 
@@ -241,7 +242,7 @@ def logged_numbers(log: list[Any], symbols: dict[Any, Any]) -> list[Any]:
         if isinstance(leaf, slice):
             return [number(bound) for bound in (leaf.start, leaf.stop, leaf.step)]
         if isinstance(leaf, _SYMBOLIC):
-            expr = leaf.node._expr.xreplace(symbols)
+            expr = sympy.sympify(leaf.node._expr).xreplace(symbols)
             leaf = ... if getattr(expr, "free_symbols", None) else plain(expr)
         return leaf if isinstance(leaf, int | float | str) else ...
 

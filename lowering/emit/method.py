@@ -176,7 +176,8 @@ class _Emitter:
             if kind.startswith("float") and isinstance(arg, sympy.Basic):
                 return self.numbers.apply("sym_float", self.operand(arg))
             return self.operand(float(arg) if kind.startswith("float") else arg)
-        items = list(arg) if isinstance(arg, tuple | list) else [arg] * (argument.N or 1)
+        count = argument.N or 1  # type: ignore[attr-defined]
+        items = list(arg) if isinstance(arg, tuple | list) else [arg] * count
         if kind.startswith("List[Optional"):
             found = [-1 if item is None else self.operand(item) for item in items]
             return self.code.add(schema.OptionalTensorList(found))

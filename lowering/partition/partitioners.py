@@ -90,7 +90,7 @@ class Partitioners:
         edge = to_edge_transform_and_lower(
             exported, partitioner=self.partitioners, compile_config=config
         )
-        return edge.exported_program()  # type: ignore[no-any-return]
+        return edge.exported_program()
 
 
 class _Group(nn.Module):

@@ -75,7 +75,7 @@ def _unary(graph: Subgraph, node: Node) -> None:
 def _leaky_relu(graph: Subgraph, node: Node) -> None:
     slope = by_name(node.op, node.args)["negative_slope"]
     need(isinstance(slope, int | float) and math.isfinite(slope))
-    fields = {"negative_slope": float(slope)}
+    fields: dict[str, Any] = {"negative_slope": float(slope)}
     _elementwise(
         graph, node, lambda shape, x: graph.add(xnn.XNNLeakyReLU, shape, input_id=x, **fields)
     )
@@ -136,7 +136,7 @@ def _take(graph: Subgraph, node: Node) -> None:
     if cut.kept != cut.whole:
         # A size of 0 keeps the whole of a dimension.
         lengths = [size if isinstance(size, int) else 0 for size in cut.kept]
-        fields = {"num_dims": len(lengths), "offsets": cut.starts, "sizes": lengths}
+        fields: dict[str, Any] = {"num_dims": len(lengths), "offsets": cut.starts, "sizes": lengths}
         number = graph.add(xnn.XNNStaticSlice, cut.kept, input_id=number, **fields)
     graph.plain[node.result] = graph.reshape(graph.transpose(number, cut.order), node.result.shape)
 
@@ -164,11 +164,14 @@ def _pad(graph: Subgraph, node: Node) -> None:
     need(all(isinstance(pad, int) and pad >= 0 for pad in pads) and fill == 0)
     need(graph.ranges.at_most(1, x.numel))
     pads = [*pads, *[0] * (2 * len(x.shape) - len(pads))]
-    fields = {"pre_paddings": pads[-2::-2], "post_paddings": pads[::-2], "padding_value": 0.0}
-    number = graph.add(
-        xnn.XNNStaticConstantPad, node.result.shape, input_id=graph.read(x), **fields
+    graph.plain[node.result] = graph.add(
+        xnn.XNNStaticConstantPad,
+        node.result.shape,
+        input_id=graph.read(x),
+        pre_paddings=pads[-2::-2],
+        post_paddings=pads[::-2],
+        padding_value=0.0,
     )
-    graph.plain[node.result] = number
 
 
 _RULES: dict[Any, Callable[[Subgraph, Node], None]] = {

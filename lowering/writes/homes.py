@@ -17,7 +17,7 @@ READ_MEANWHILE = "the operator that makes the new value reads the old one in ano
 
 
 class Homes:
-    """A fill has no home until something reads it, so one fill can go straight into many buffers."""
+    """A fill has no home until something reads it, so it can go straight into many buffers."""
 
     def __init__(self, memory: Memory, wishes: Wishes, liveness: Liveness) -> None:
         self.memory, self.root, self.liveness = memory, wishes.root, liveness

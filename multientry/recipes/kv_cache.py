@@ -19,7 +19,7 @@ class Rows(nn.Module):
             self.register_buffer(name, like.new_zeros(1, like.shape[1], capacity, like.shape[3]))
 
 
-def rows_like(layers: Iterable[Any], capacity: int) -> nn.ModuleDict:
+def rows_like(layers: Iterable[Any], capacity: int) -> Any:
     """Empty rows for those layers of a transformers cache that hold any, by layer number."""
     return nn.ModuleDict(
         {
@@ -40,6 +40,9 @@ class KVCache(nn.Module):
 
     position: torch.Tensor
     spoiled: torch.Tensor
+    # An encoder-decoder adds the rows that it attends across to, and how many are filled.
+    cross: Any
+    input_length: torch.Tensor
 
     def __init__(self, layers: Iterable[Any], capacity: int) -> None:
         super().__init__()

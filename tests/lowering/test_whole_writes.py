@@ -187,9 +187,11 @@ def test_reset_needs_no_scratch_and_uniform_state_no_room(backend, tmp_path):
     initial["phase"] = torch.full((2**16,), 1j)
     for name, tensor in initial.items():
         builder.buffer(name, tensor)
-    builder.method(
-        lambda s: [s.zeros.add_(1), s.floor.fill_(2), s.phase.zero_()] and None, name="spoil"
-    )
+
+    @builder.method
+    def spoil(s):
+        s.zeros.add_(1), s.floor.fill_(2), s.phase.zero_()
+
     builder.reset()
     program = builder.export(backend)
     program.save(tmp_path / "model.pte")

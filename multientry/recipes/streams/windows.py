@@ -120,5 +120,5 @@ def _subscript(call: Call, shape: torch.Size, axis: int) -> Motion | None:
     whole = all(
         item.indices(size) == (0, size, 1) for item, size in zip(items, shape, strict=False)
     )
-    rest = None if whole else (call.function, (tuple(items),), {})
+    rest: Any = None if whole else (call.function, (tuple(items),), {})
     return Motion(-start, stop - shape[axis], step=step, rest=rest)
