@@ -22,6 +22,7 @@ from multientry.lowering.layout import Layout, lay_out, weights_digest
 from multientry.lowering.options import Options
 from multientry.lowering.partition import partition
 from multientry.lowering.plan import plan
+from multientry.lowering.pools import pools_as_kernels
 from multientry.lowering.products import (
     products_as_kernels,
     share_repeats,
@@ -113,7 +114,7 @@ def _optimised(function: Function, shared: _Shared) -> Function:
     function = skip_empty_products(function)
     shared.report("partition", function.name)
     function = partition(schedule(function), shared.options)
-    return fold(products_as_kernels(function), shared.folded)
+    return fold(pools_as_kernels(products_as_kernels(function)), shared.folded)
 
 
 def _lower_method(entry: Entry, shared: _Shared) -> tuple[Method, Any]:

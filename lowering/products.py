@@ -76,7 +76,7 @@ def _by_head(writer: Writer, node: Node, take: Node) -> Sequence[Value] | None:
     is_decoding = (
         isinstance(rows, int) and rows <= _MOST_ROWS and math.prod(left.shape[:-2]) == heads
     )
-    is_by_head = sizes[0] == heads and strides[1:] == (1,) and isinstance(offset + strides[0], int)
+    is_by_head = strides[1:] == (1,) and sizes[0] == heads and isinstance(offset + strides[0], int)
     if not (is_decoding and is_by_head and isinstance(heads, int) and heads <= _MOST_HEADS):
         return None
     if (

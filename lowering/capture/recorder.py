@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from multientry.lowering.capture.sources import Sources
 from multientry.lowering.capture.strided import write_strided
-from multientry.lowering.capture.symbols import Symbols
+from multientry.lowering.capture.symbols import Flag, Symbols
 from multientry.lowering.evaluate import constant_cone
 from multientry.lowering.graph import Op, Value
 from multientry.lowering.sizes import Number, dense_strides, equal, magnitude, plain, shape_of
@@ -212,7 +212,7 @@ class Recorder:
             # The kernel reads neither half precision, nor a bool as an int.
             value = self.writer.cast(value, torch.promote_types(value.dtype, torch.float32))
         elif value.dtype == torch.bool:
-            number = self.symbols.create_unbacked_symbool()
+            number = Flag(self.symbols.create_unbacked_symbool().node)
             value = self.writer.cast(value, torch.int64)
         else:
             number = self.symbols.create_unbacked_symint()

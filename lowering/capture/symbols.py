@@ -1,9 +1,10 @@
 """Symbolic sizes and numbers, and what happens when traced code asks about them."""
 
 import itertools
+import operator
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import sympy
@@ -27,6 +28,29 @@ class SizeBranch(BaseException):
 
     def __init__(self, fact: sympy.Basic, line: str) -> None:
         self.fact, self.line = fact, line
+
+
+class Flag(torch.SymBool):
+    """A bool that counts as 0 or 1 in arithmetic, where PyTorch's own asks for its value."""
+
+    def _count(self, other: Any, operation: Callable[[Any, Any], Any]) -> Any:
+        if torch.is_tensor(other):  # There it stays a bool, which decides the result's dtype.
+            return NotImplemented
+        return operation(*(torch.sym_ite(x, 1, 0) if _is_bool(x) else x for x in (self, other)))
+
+    def __add__(self, other: Any) -> Any:
+        return self._count(other, operator.add)
+
+    def __sub__(self, other: Any) -> Any:
+        return self._count(other, operator.sub)
+
+    def __rsub__(self, other: Any) -> Any:
+        return self._count(other, lambda own, first: first - own)
+
+    def __mul__(self, other: Any) -> Any:
+        return self._count(other, operator.mul)
+
+    __radd__, __rmul__ = __add__, __mul__
 
 
 class Symbols(ShapeEnv):
@@ -133,6 +157,10 @@ def outcomes(fact: Any, symbol: Any, low: int, high: int) -> Iterator[tuple[int,
     else:
         yield from outcomes(fact, symbol, low, (low + high) // 2)
         yield from outcomes(fact, symbol, (low + high) // 2 + 1, high)
+
+
+def _is_bool(number: Any) -> bool:
+    return isinstance(number, bool | torch.SymBool)
 
 
 def _holds_almost_always(fact: sympy.Basic) -> bool:

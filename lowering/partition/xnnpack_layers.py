@@ -87,33 +87,6 @@ def scalar(graph: Subgraph, number: float) -> int:
     return graph.read(_filled((), number))
 
 
-def max_pool(graph: Subgraph, node: Node) -> None:
-    """Capture never reads this node's second result, the indices."""
-    x, kernel, stride, padding, dilation, rounds_up = node.args
-    need(not rounds_up and set(dilation) == {1})
-    _pool(graph, node, xnn.XNNMaxPooling2d, x, kernel, stride, padding)
-
-
-def average_pool(graph: Subgraph, node: Node) -> None:
-    x, kernel, stride, padding, rounds_up, counts_padding, divisor = node.args
-    need(not rounds_up and divisor is None and not (counts_padding and any(padding)))
-    _pool(graph, node, xnn.XNNAvgPooling2d, x, kernel, stride or kernel, padding)
-
-
-def _pool(graph: Subgraph, node: Node, kind: Any, x: Value, *options: Any) -> None:
-    kernel, stride, (top, left) = ((option[0], option[-1]) for option in options)
-    need(len(x.shape) == 4 and graph.ranges.at_most(1, x.numel))
-    need(all(isinstance(number, int) for number in (x.shape[1], *kernel, *stride, top, left)))
-    need(kernel != (1, 1) and stride[0] <= kernel[0] and stride[1] <= kernel[1])
-    graph.channels_last[node.result] = graph.add(
-        kind,
-        with_channels_last(node.result.shape),
-        **{"padding_top": top, "padding_bottom": top, "padding_left": left, "padding_right": left},
-        **_pair("pooling", kernel) | _pair("stride", stride) | _pair("dilation", (1, 1)),
-        input_id=graph.read_channels_last(x, 4),
-    )
-
-
 def convolution(graph: Subgraph, node: Node) -> None:
     x, weight, bias, stride, padding, dilation, transposed, extra, groups = node.args
     rank = len(x.shape)
@@ -130,8 +103,8 @@ def convolution(graph: Subgraph, node: Node) -> None:
         xnn.XNNConvTranspose2d if transposed else xnn.XNNConv2d,
         with_channels_last(node.result.shape),
         **{"padding_top": top, "padding_bottom": top, "padding_left": left, "padding_right": left},
-        **_pair("kernel", kernel) | _pair("subsampling", stride) | _pair("dilation", dilation),
-        **_pair("adjustment", (0, 0)),
+        **pair("kernel", kernel) | pair("subsampling", stride) | pair("dilation", dilation),
+        **pair("adjustment", (0, 0)),
         group_input_channels=inputs,
         group_output_channels=outputs,
         groups=groups,
@@ -164,7 +137,7 @@ def _filled(shape: Shape, number: float) -> Value:
     return constant(torch.full(shape, number, dtype=torch.float32))
 
 
-def _pair(name: str, sizes: Any) -> dict[str, int]:
+def pair(name: str, sizes: Any) -> dict[str, int]:
     return {f"{name}_height": sizes[0], f"{name}_width": sizes[1]}
 
 

@@ -10,6 +10,7 @@ from executorch.backends.xnnpack.serialization import xnnpack_graph_schema as xn
 from multientry.lowering.graph import Node, Op, Value, values
 from multientry.lowering.kernels import by_name
 from multientry.lowering.partition import xnnpack_layers as layers
+from multientry.lowering.partition import xnnpack_pools as pools
 from multientry.lowering.partition.subgraph import (
     NO_VALUE,
     Subgraph,
@@ -27,7 +28,6 @@ _UNARY = {
     aten.floor.default: xnn.XNNFloor,
     aten.gelu.default: xnn.XNNGelu,
     aten.neg.default: xnn.XNNNegate,
-    aten.sigmoid.default: xnn.XNNSigmoid,
     aten.tanh.default: xnn.XNNTanh,
 }
 _BINARY = {
@@ -39,6 +39,7 @@ _BINARY = {
 CLAMPS = (aten.relu.default, aten.clamp.default, aten.hardtanh.default)
 _TAKES_A_CLAMP = (*_BINARY.values(), xnn.XNNFullyConnected, xnn.XNNConv2d, xnn.XNNConvTranspose2d)
 _LARGEST_SQUARE = 2.0**125
+_SATURATED = 128
 _CONCATENATIONS = (
     xnn.XNNConcatenate2,
     xnn.XNNConcatenate3,
@@ -117,6 +118,16 @@ def _rsqrt(graph: Subgraph, node: Node) -> None:
     _elementwise(graph, node, make)
 
 
+def _sigmoid(graph: Subgraph, node: Node) -> None:
+    """XNNPACK's gives NaN for a huge number."""
+
+    def make(shape: Any, number: int) -> int:
+        number = _clamped(graph, node.args[0], shape, number, -_SATURATED, _SATURATED)
+        return graph.add(xnn.XNNSigmoid, shape, input_id=number)
+
+    _elementwise(graph, node, make)
+
+
 def _softmax(graph: Subgraph, node: Node) -> None:
     x, dim, _ = node.args
     need(dim in (-1, len(x.shape) - 1) and graph.ranges.at_most(1, x.shape[-1]))
@@ -180,12 +191,13 @@ _RULES: dict[Any, Callable[[Subgraph, Node], None]] = {
     **dict.fromkeys(CLAMPS, _clamp),
     aten.leaky_relu.default: _leaky_relu,
     aten.rsqrt.default: _rsqrt,
+    aten.sigmoid.default: _sigmoid,
     aten._softmax.default: _softmax,
     aten.cat.default: _cat,
     aten.constant_pad_nd.default: _pad,
     aten.convolution.default: layers.convolution,
-    aten.avg_pool2d.default: layers.average_pool,
-    aten.max_pool2d_with_indices.default: layers.max_pool,
+    aten.avg_pool2d.default: pools.average_pool,
+    aten.max_pool2d_with_indices.default: pools.max_pool,
     aten.mean.dim: layers.last_dimension_sum,
     aten.sum.dim_IntList: layers.last_dimension_sum,
     Op.MATMUL: layers.matmul,

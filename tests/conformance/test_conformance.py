@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from conformance.case import fresh
-from conformance.cases import CASES
+from case import fresh
+from cases import CASES
 
 import multientry
 

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from formats.make import PROMPT, Tape
+from make import PROMPT, Tape
 from torch.testing import assert_close
 
 import multientry

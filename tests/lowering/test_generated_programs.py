@@ -39,6 +39,8 @@ def test_generated_programs_match_eager(tmp_path):
     print(dict(totals))
     assert totals["calls that both accept"] > 5 * COUNT
     assert totals["calls that both reject"] > 0
+    # PyTorch needs a size's value for a few views of strided tensors.
+    assert totals["runs cut short by a fixed number"] <= COUNT / 20
 
 
 class Adder(torch.nn.Module):

@@ -91,6 +91,11 @@ SAME_AS_EAGER = {
     "roots": (lambda x: (x.sqrt(), x.rsqrt(), (x * x + 0).rsqrt()), SPECIAL),
     "logarithms": (lambda x: (x.log(), x.exp(), F.softplus(x), x.exp2()), SPECIAL),
     "saturation": (lambda x: (x.sigmoid(), x.tanh(), x.erfc(), x.hypot(x.flip(0))), SPECIAL),
+    "NaN through clamps": (lambda x: ((x + x).relu(), x.clamp(-1, 1), F.silu(x)), SPECIAL),
+    "NaN through pools": (
+        lambda x: (F.max_pool2d(x, 2), F.avg_pool2d(x, (1, 2), 1), F.max_pool2d(-x, 3, 2, 1)),
+        SPECIAL.view(1, 2, 10, 18),
+    ),
     "signs": (lambda x: (x.sign(), x.signbit(), x.fmax(x.flip(0)), x.angle()), SPECIAL),
     "float floors": (lambda x: (x // 0.1, x // -0.0, x % -0.7), torch.arange(-150, 150) * 0.3),
     "float powers": (lambda x: (x**1.5, 2**x, x**x, x.norm(3)), floats(20).abs()),

@@ -165,7 +165,7 @@ def test_nested_arguments_keywords_and_defaults():
 def test_python_numbers_change_from_call_to_call(backend):
     def step(s, x, count, gain, flag):
         s.total += x * gain**2 / (count % 3 + 1) + flag * count
-        return count // 2 - 1, gain * count, count > 2, s.total.sum().item()
+        return count // 2 - 1, gain * count, count > 2, s.total.sum().item(), 1 - flag
 
     pair = Twins(module(total=torch.zeros(2)), backend, step=(step, (torch.ones(2), 1, 1.0, True)))
     for numbers in [(1, 1.0, True), (-7, 0.25, False), (0, -3.5, True), (2**40, 0.0, False)]:

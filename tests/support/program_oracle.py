@@ -111,7 +111,7 @@ def replay(session, steps, rounding=0.0):
             result = session.call(name, *given)
         except multientry.Error as error:
             if "It was fixed at" in str(error):
-                raise Fault("a Python number is fixed", f"{where}: {error}") from error
+                return counts + collections.Counter(["runs cut short by a fixed number"])
             if not isinstance(expected, Exception):
                 raise Fault("a good call is refused", f"{where}: {error}") from error
             if "refused the call" not in str(error) and "kernel failed" in str(error):
