@@ -55,16 +55,24 @@ def capture_method(subject: Subject) -> Captured:
 def _follows_eager(candidate: Captured, reference: Captured, numbers: dict[int, Any]) -> bool:
     """Whether the code treats symbolic numbers as real ones, which `is` and `isinstance` do not."""
     free = {p: number for p, number in numbers.items() if p not in candidate.fixed}
-    box, symbolic = candidate.pieces[0]
+    (box, symbolic), (known_box, known) = (
+        next(piece for piece in captured.pieces if _has_example(piece[0]))
+        for captured in (candidate, reference)
+    )
     for flipped in [None, *(p for p, number in free.items() if isinstance(number, bool))]:
         probe = {p: not number if p == flipped else number for p, number in numbers.items()}
-        is_known = flipped is None and reference.pieces[0][0] == box
-        real = reference.pieces[0][1] if is_known else _pieces(candidate.subject, probe, box)[0][1]
+        is_known = flipped is None and known_box == box
+        pieces = [(box, known)] if is_known else _pieces(candidate.subject, probe, box)
+        real = next(piece for part, piece in pieces if _has_example(part))
         ours = symbolic.log({p: probe[p] for p in free})
         theirs = real.log({p: probe[p] for p in free if is_known and p not in reference.fixed})
         if not _alike(ours, theirs):
             return False
     return True
+
+
+def _has_example(box: Box) -> bool:
+    return all(low <= d.example <= high for d, (low, high) in box.items())
 
 
 def _alike(left: Any, right: Any) -> bool:
@@ -84,7 +92,6 @@ def _pieces(
     pieces: list[tuple[Box, Trace]] = []
     while pending:
         box = pending.pop()
-        has_example = all(low <= d.example <= high for d, (low, high) in box.items())
         try:
             pieces.append((box, trace(subject, box, fixed, len(pieces) * _SYMBOLS_PER_TRACE)))
         except BranchOnDimensions as branch:
@@ -102,7 +109,7 @@ def _pieces(
             raise
         except Exception as error:
             # Sizes for which the code raises are sizes that eager rejects too.
-            if has_example or isinstance(error, Error | GuardOnDataDependentSymNode):
+            if _has_example(box) or isinstance(error, Error | GuardOnDataDependentSymNode):
                 again = functools.partial(trace, subject, box, fixed, 0)
                 raise _explained(subject, error, again) from error
     for _, piece in pieces:

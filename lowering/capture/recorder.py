@@ -162,15 +162,17 @@ class Recorder:
 
     def tensor(self, value: Value, like: torch.Tensor | None = None) -> torch.Tensor:
         """A new tensor that holds `value`, with the strides that eager gave `like`."""
+        is_dense = like is None
         if like is None:
             like = self.blank(value.dtype, [self.symbols.symint(size) for size in value.shape])
         else:
             like = self.blank(value.dtype, like.shape, like.stride())
         axes = tuple(zip(shape_of(like.shape), map(plain_stride, like.stride()), strict=True))
-        order = _storage_order(axes)
-        if 0 not in value.shape and not is_contiguous(axes[dim] for dim in order):
-            return self.tensor(value)
-        stored = value if is_contiguous(axes) else self.writer.permute(value, order)
+        order, stored = _storage_order(axes), value
+        if not (is_dense or is_contiguous(axes)):
+            if 0 not in value.shape and not is_contiguous(axes[dim] for dim in order):
+                return self.tensor(value)
+            stored = self.writer.permute(value, order)
         self.writer.once((stored, axes, 0), lambda: self.writer.view(value, shape_of(like.shape)))
         self.made.append(Memory(stored))
         return self.place(like, self.made[-1], 0)

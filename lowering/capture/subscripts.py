@@ -37,11 +37,10 @@ def _is_mask(item: Any) -> bool:
 
 
 def _is_plain_item(item: Any) -> bool:
-    if isinstance(item, Tensor):
-        return item.dim() > 0 or not _is_mask(item)
     if isinstance(item, list):
         return bool(item) and all(type(entry) is int for entry in item)
-    return item is None or item is ... or type(item) in (int, torch.SymInt, slice)
+    is_basic = item is None or item is ... or type(item) in (int, torch.SymInt, slice)
+    return is_basic or isinstance(item, Tensor)
 
 
 def _number(item: Any) -> Any:
@@ -66,6 +65,8 @@ def _apply(x: Tensor, subscript: Any) -> tuple[Tensor, list[Tensor | None]]:
                 step = 1 if item.step is None else _number(item.step)
                 view = aten.slice.Tensor(view, dim, _number(item.start), _number(item.stop), step)
             dim, indices = dim + 1, [*indices, None]
+        elif _is_mask(item) and not item.dim():
+            view, dim, indices = view.unsqueeze(dim), dim + 1, [*indices, item[None]]
         elif isinstance(item, list) or (isinstance(item, Tensor) and item.dim()):
             indices.append(torch.tensor(item) if isinstance(item, list) else item)
             dim += item.dim() if _is_mask(item) else 1  # type: ignore[union-attr]

@@ -33,6 +33,10 @@ def _reason(eager, error):
                 return "a write in place to buffers whose sharing an assignment changes"
         except (IndexError, RuntimeError):
             return "a write in place to buffers whose sharing an assignment changes"
+    if "Its loop changes what it carries" in str(error):
+        return "a loop that carries a tensor of changing size, which torch.while_loop forbids"
+    if "allows too many other cases" in str(error):
+        return "more branches on a dynamic size than the limit"
     cause = re.sub(r"\d+", "N", str(error).partition("\n")[0])
     raise Fault(f"a needless refusal ({cause[:70]})", error) from error
 

@@ -15,6 +15,7 @@ SETTINGS = tuple(itertools.product(("xnnpack", "portable"), ("shared", "caller")
 _LARGEST = 2**14
 # Eager raises these for how its memory happens to lie, which a file need not imitate.
 _LAYOUT_ERRORS = ("single memory location", "view size is not compatible")
+_BY_INDEX = (torch.ops.aten.index.Tensor, torch.ops.aten.index_put_.default)
 
 
 class Fault(AssertionError):
@@ -39,6 +40,8 @@ class Watch(TorchDispatchMode):
         if op._schema.is_mutable:
             written = kwargs.get("out", args[0])
             _check_overlap(op, written, pytree.tree_leaves(args[0 if "out" in kwargs else 1 :]))
+        if op in _BY_INDEX and not args[0].numel():
+            _check_indices(*args[:2])
         try:
             result = op(*args, **kwargs)
         except RuntimeError as error:
@@ -52,6 +55,13 @@ class Watch(TorchDispatchMode):
                 raise Undefined
             self.largest = max(self.largest, size)
         return result
+
+
+def _check_indices(x, indices):
+    """Eager does not look at an index into a tensor with no elements. A file does."""
+    for size, index in zip(x.shape, indices, strict=False):
+        if index is not None and not ((-size <= index) & (index < size)).all():
+            raise Undefined
 
 
 def _addresses(x):

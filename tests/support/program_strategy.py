@@ -60,7 +60,7 @@ def _buffers(rng, shapes, dtypes):
     if rng.random() < 0.2:
         buffers["s.a"] += rng.choice((".zero_()", ".mT.contiguous().mT"))
     if rng.random() < 0.3:
-        views = ("", "[1]", "[1:]", ".t()", ".view(-1)", "[:, ::2]", ".diagonal()", "[:, -1]")
+        views = ("", "[1]", "[1:]", ".t()", ".reshape(-1)", "[:, ::2]", ".diagonal()", "[:, -1]")
         for name in rng.choice(("t", "tu")):
             buffers[f"s.{name}"] = f"s.a{rng.choice(views)}"
     if rng.random() < 0.4:
