@@ -18,7 +18,9 @@ def max_pool(graph: Subgraph, node: Node) -> None:
     bounded = graph.add(xnn.XNNClamp, with_channels_last(x.shape), input_id=number)
     graph.makers[bounded].output_min_max = xnn.OutputMinMax(0.0, 1.0)
     # The average of bounded numbers is finite unless one is NaN.
-    spoilt = _join(graph, node, xnn.XNNMultiply, pool(xnn.XNNAvgPooling2d, bounded), scalar(graph, 0))
+    spoilt = _join(
+        graph, node, xnn.XNNMultiply, pool(xnn.XNNAvgPooling2d, bounded), scalar(graph, 0)
+    )
     largest = pool(xnn.XNNMaxPooling2d, number)
     graph.channels_last[node.result] = _join(graph, node, xnn.XNNAdd, largest, spoilt)
 

@@ -263,3 +263,38 @@ def test_a_write_that_cannot_go_in_place_is_reported_with_its_line():
     assert (copy.buffer, copy.nbytes) == ("cache", 64 * ROW)
     assert "old value is still needed" in copy.reason
     assert copy.line.endswith("s.cache[:, :, p] = x")
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_mask_of_no_dimensions_writes_all_or_nothing(backend):
+    def write(s, x):
+        s.cache[1][x > 0] = 0
+        s.cache[2, 1][s.cache[2, 1] < x] = x
+
+    pair = Twins(module(cache=torch.randn(3, 4)), backend, write=(write, (torch.tensor(1.0),)))
+    for x in (-9.0, 9.0, -1.0):
+        pair.call("write", torch.tensor(x))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_mask_writes_to_a_strided_region_whose_size_may_be_zero(backend):
+    def write(s, x, i):
+        n = x.shape[0]
+        region = s.cache[n : n + 2, i, n : n + 1 : 2]
+        region[region < 0] = i
+
+    declared = (write, (torch.ones(2), 1), ({0: Dim("n", max=5)}, None))
+    pair = Twins(module(cache=torch.randn(4, 3, 4) - 1), backend, write=declared)
+    for length in range(6):
+        pair.call("write", torch.ones(length), length % 3)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_one_element_of_state_can_be_a_factor_of_a_product(backend):
+    def write(s, x, i):
+        s.cache[0, :2] = (x @ s.cache[i, 1].view(1, 1)).view(-1)
+
+    declared = (write, (torch.ones(2, 1), 1))
+    pair = Twins(module(cache=torch.randn(3, 4)), backend, write=declared)
+    for i in (2, 0, -1):
+        pair.call("write", torch.randn(2, 1), i)

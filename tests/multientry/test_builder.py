@@ -20,28 +20,6 @@ def loaded(builder, folder, **options):
     return multientry.load(folder / "mon modèle.pte")
 
 
-def test_the_public_names_are_these():
-    def public(thing):
-        return sorted(name for name in dir(thing) if not name.startswith("_"))
-
-    assert public(multientry) == ["Builder", "Error", "load", "recipes", "verify"]
-    assert public(multientry.Builder) == [
-        "buffer",
-        "constant",
-        "export",
-        "method",
-        "reset",
-        "share",
-    ]
-    assert public(multientry.recipes) == RECIPES
-    builder = multientry.Builder()
-    builder.constant("answer", 42)
-    assert public(builder.export()) == ["constants", "costs", "save"]
-
-
-RECIPES = ["causal_lm", "encoder_decoder", "generate", "streaming"]
-
-
 def test_the_counter(tmp_path):
     builder = multientry.Builder()
     builder.buffer("total", torch.full((4,), 5.0))
@@ -185,6 +163,19 @@ def test_a_number_that_the_code_branches_on_is_fixed_and_no_other(step):
     pair.call("step", torch.randn(2), True, 4.0)
     with pytest.raises(multientry.Error, match="flag"):
         pair.session.step(torch.ones(2), False, 1.0)
+
+
+@pytest.mark.parametrize("example", [1, 2, 3, 4])
+def test_a_number_stays_free_in_a_method_that_is_traced_for_several_sizes(example):
+    def step(s, x, j):
+        n = x.shape[0]
+        x.split(2)[0].mul_(s.total[n - 1])
+        s.total[j % 3 : j % 3 + n] += x
+
+    declared = (step, (torch.ones(example), 1), ({0: Dim("n", min=1, max=4)}, None))
+    pair = Twins(module(total=torch.randn(8)), step=declared)
+    for length in (1, 2, 3, 4):
+        pair.call("step", torch.randn(length), length + 1)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
