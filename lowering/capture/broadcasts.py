@@ -62,8 +62,10 @@ def expand(recorder: Recorder, x: Tensor, shape: list[Any], _implicit: bool) -> 
 def _doubt(recorder: Recorder, size: Any) -> tuple[bool, ...]:
     """Least for the size that is the likeliest to be the result's."""
     expr = plain(size)
+    if isinstance(expr, int):
+        return ()
     low, high = recorder.writer.ranges.bounds(expr)
-    is_derived = not isinstance(expr, int | sympy.Symbol)
+    is_derived = not isinstance(expr, sympy.Symbol)
     return (high <= 1, low <= 1, has_free_unbacked_symbols(size), is_derived)
 
 

@@ -165,17 +165,27 @@ def test_a_number_that_the_code_branches_on_is_fixed_and_no_other(step):
         pair.session.step(torch.ones(2), False, 1.0)
 
 
-@pytest.mark.parametrize("example", [1, 2, 3, 4])
-def test_a_number_stays_free_in_a_method_that_is_traced_for_several_sizes(example):
+def test_a_number_stays_free_though_its_example_does_not_suit_every_size():
     def step(s, x, j):
         n = x.shape[0]
-        x.split(2)[0].mul_(s.total[n - 1])
-        s.total[j % 3 : j % 3 + n] += x
+        x.split(2)[0].mul_(s.total[0, n - 1])
+        s.total[:, j % 3 : j % 3 + n] += s.gain[:, :n]
 
-    declared = (step, (torch.ones(example), 1), ({0: Dim("n", min=1, max=4)}, None))
-    pair = Twins(module(total=torch.randn(8)), step=declared)
-    for length in (1, 2, 3, 4):
-        pair.call("step", torch.randn(length), length + 1)
+    declared = (step, (torch.ones(2, 4), 2), ({0: Dim("n", max=4)}, None))
+    pair = Twins(module(total=torch.randn(4, 4), gain=torch.randn(4, 4)), step=declared)
+    for length, j in [(1, 2), (2, 1), (3, 4), (4, 0)]:
+        pair.call("step", torch.randn(length, 4), j)
+
+
+def test_a_slice_that_proves_to_have_one_row_broadcasts_to_none():
+    def read(s, x):
+        return s.rows[-2 : -2 + x.shape[0]] + s.rows[2:2]
+
+    pair = Twins(
+        module(rows=torch.randn(4, 4)), read=(read, (torch.ones(2),), ({0: Dim("n", max=4)},))
+    )
+    for length in range(5):
+        pair.call("read", torch.ones(length))
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
