@@ -112,6 +112,7 @@ def _pieces(
             if _has_example(box) or isinstance(error, Error | GuardOnDataDependentSymNode):
                 again = functools.partial(trace, subject, box, fixed, 0)
                 raise _explained(subject, error, again) from error
+            pending += _without_least(box)
     for _, piece in pieces:
         if (line := _unbounded(piece)) is not None:
             raise explain(
@@ -141,6 +142,14 @@ def _split(box: Box, branch: BranchOnDimensions) -> Iterator[Box]:
     for _, run in itertools.groupby(outcomes(branch.fact, symbol, low, high), lambda r: r[2]):
         spans = list(run)
         yield {**box, dimension: (spans[0][0], spans[-1][1])}
+
+
+def _without_least(box: Box) -> list[Box]:
+    """A size of 0 or 1 apart from the rest. PyTorch may reject the range and accept that size."""
+    for dimension, (low, high) in box.items():
+        if low < min(high, 2):
+            return [{**box, dimension: (low, low)}, {**box, dimension: (low + 1, high)}]
+    return []
 
 
 def _unbounded(piece: Trace) -> str | None:

@@ -177,6 +177,16 @@ def test_a_number_stays_free_though_its_example_does_not_suit_every_size():
         pair.call("step", torch.randn(length, 4), j)
 
 
+def test_a_size_of_one_works_where_zero_does_not():
+    def read(s, x):
+        return x[:1].expand(5, 2) + x.unbind()[-1]
+
+    pair = Twins(module(), read=(read, (torch.ones(2, 2),), ({0: Dim("n", max=3)},)))
+    for length in (1, 2, 3):
+        pair.call("read", torch.randn(length, 2))
+    pair.refuse("read", torch.ones(0, 2), match="n=1..3")
+
+
 def test_a_slice_that_proves_to_have_one_row_broadcasts_to_none():
     def read(s, x):
         return s.rows[-2 : -2 + x.shape[0]] + s.rows[2:2]
