@@ -1,7 +1,7 @@
 """`self.h = new`, as a write.
 
-In eager an assignment also changes which tensors share memory, and a file's layout is fixed.
-That is only visible to a later write in place, so the facts needed to rule one out are kept.
+In eager an assignment also changes a buffer's strides and what shares its memory, and a file's
+layout is fixed. Only a write in place can show that, so the facts needed to rule one out are kept.
 """
 
 from collections import Counter
@@ -13,7 +13,8 @@ from attrs import frozen
 from multientry.lowering.attributes import ABSENT
 from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.graph import Value
-from multientry.lowering.sizes import plain, shape_of
+from multientry.lowering.sizes import Ranges, magnitude, plain, shape_of
+from multientry.lowering.strides import Axis, merged
 from multientry.state.errors import Error
 
 
@@ -22,12 +23,16 @@ class Assignments:
     """What a method does to the sources' memory.
 
     `in_place` has the line of each source that it writes in place. `moves` pairs a source with
-    another whose memory it takes. `sharing` lists sources that end up in one memory.
+    another whose memory it takes. `sharing` lists sources that end up in one memory, or alone if
+    their own elements do. `restrided` get other strides, and `reshaped` has a line for each source
+    whose strides matter.
     """
 
     in_place: dict[Value, str]
     moves: list[tuple[Value, Value]]
     sharing: list[tuple[Value, ...]]
+    restrided: set[Value]
+    reshaped: dict[Value, str]
 
 
 class Untie(Exception):
@@ -45,7 +50,9 @@ class BadAssignment(Error):
         self.name = name
 
 
-def apply_assignments(recorder: Recorder, changes: dict[str, Any]) -> Assignments:
+def apply_assignments(
+    recorder: Recorder, changes: dict[str, Any], reshaped: dict[Value, str]
+) -> Assignments:
     sources = recorder.sources
     in_place = {
         s: recorder.write_lines[m] for s, m in recorder.memories.items() if m in recorder.versions
@@ -55,13 +62,18 @@ def apply_assignments(recorder: Recorder, changes: dict[str, Any]) -> Assignment
             changes.setdefault(name, recorder.repointed[id(tensor)])
     for name, new in changes.items():
         _check(name, sources.tensors.get(name), new)
-    assigned = {}
+    assigned, restrided, overlapping = {}, set(), []
     for name, new in changes.items():
         source = sources.named(name).source
         same = all(changes.get(n) is new for n in source.names)
         if not same or len({id(sources.tensors[n]) for n in source.names}) > 1:
             raise Untie(source.names)
-        assigned[source] = (sources.tensors[name], recorder.view_of(new).memory, recorder.read(new))
+        old, view = sources.tensors[name], recorder.view_of(new)
+        assigned[source] = (old, view.memory, recorder.read(new))
+        if merged(view.axes) != merged(zip(old.shape, old.stride(), strict=True)):
+            restrided.add(source)
+        if _repeats_elements(view.axes, recorder.writer.ranges):
+            overlapping.append((source,))
 
     owners = {memory: source for source, memory in recorder.memories.items()}
     moves = [
@@ -77,7 +89,17 @@ def apply_assignments(recorder: Recorder, changes: dict[str, Any]) -> Assignment
     for old, _, value in assigned.values():
         recorder.fakes.pop(id(old), None)  # An assignment to .data has pointed it elsewhere.
         recorder.write(old, recorder.writer.view(value, old.shape))
-    return Assignments(in_place, moves, sharing)
+    return Assignments(in_place, moves, sharing + overlapping, restrided, reshaped)
+
+
+def _repeats_elements(axes: tuple[Axis, ...], ranges: Ranges) -> bool:
+    """As the results of `expand` and `unfold` may."""
+    reach = 0
+    for size, stride in sorted(axes, key=lambda axis: magnitude(axis[1])):
+        if size > 1 and ranges.at_most(stride, reach):
+            return True
+        reach += (size - 1) * stride
+    return False
 
 
 def _check(name: str, old: torch.Tensor | None, new: Any) -> None:

@@ -49,6 +49,7 @@ def capture(
             _check_write(method.subject.method.name, source, line, is_allowed, sources)
             state.add(source)
     _check_sharing(captured, [tuple(sources.named(n).source for n in names) for names in untied])
+    _check_strides(captured)
     ordered = dict.fromkeys(
         sources.named(n).source for n, t in sources.tensors.items() if _dense(t)
     )
@@ -128,9 +129,27 @@ def _check_sharing(captured: list[Captured], untied: list[tuple[Value, ...]]) ->
         for source, line in assignments.in_place.items():
             if source in shared:
                 names = [other.names[0] for other in shared[source] if other.names]
+                sharers = " and ".join(names) if names[1:] else f"the elements of {names[0]}"
                 raise explain(
                     f"{subject.method.name} writes {source.names[0]} in place, but in eager "
-                    f"{' and '.join(names)} can share memory in a way that a file cannot follow.",
+                    f"{sharers} can share memory in a way that a file cannot follow.",
                     line,
                     "Give each buffer its own memory with .clone(), where it is made or assigned.",
+                )
+
+
+def _check_strides(captured: list[Captured]) -> None:
+    """Refuses code whose result depends on strides that an assignment changes in eager."""
+    facts = [(m.subject, t.assignments) for m in captured for _, t in m.pieces]
+    moves = networkx.Graph([move for _, assignments in facts for move in assignments.moves])
+    restrided = {source for _, assignments in facts for source in assignments.restrided}
+    for subject, assignments in facts:
+        for source, line in assignments.reshaped.items():
+            moves.add_node(source)
+            if restrided & networkx.node_connected_component(moves, source):
+                raise explain(
+                    f"{subject.method.name} reshapes {source.names[0]} and then writes in place. "
+                    "In eager that is a view or a copy, as the strides last assigned to it decide.",
+                    line,
+                    "Assign it a tensor that is .contiguous(), or reshape a .clone().",
                 )

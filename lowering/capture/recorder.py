@@ -126,6 +126,10 @@ class Recorder:
         self._places[id(fake)] = (fake, memory, plain(offset))
         return fake
 
+    def holds(self, leaf: Any) -> bool:
+        """Whether this is a tensor that the trace made, and no wrapper of one."""
+        return id(leaf) in self._places
+
     def view_of(self, tensor: torch.Tensor) -> View:
         fake = self.fake(tensor)
         if id(fake) not in self._places:

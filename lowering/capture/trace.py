@@ -13,6 +13,7 @@ from multientry.lowering.attributes import Attributes
 from multientry.lowering.capture.assignments import Assignments, apply_assignments
 from multientry.lowering.capture.dimensions import Dimension, Scaled
 from multientry.lowering.capture.recorder import Recorder
+from multientry.lowering.capture.reshapes import Reshapes
 from multientry.lowering.capture.sources import Sources
 from multientry.lowering.capture.symbols import SizeBranch, Symbols
 from multientry.lowering.capture.tracer import logged_numbers, tracing
@@ -104,8 +105,9 @@ def trace(subject: Subject, box: Box, fixed: Mapping[int, Any], first_symbol: in
     def assigned() -> dict[str, int]:
         return {name: id(value) for name, value in subject.attributes.changes().items()}
 
+    reshapes = Reshapes(recorder)
     try:
-        with tracing(recorder, assigned) as log:
+        with tracing(recorder, reshapes, assigned) as log:
             result = subject.method.call(subject.model, arguments)
             log = [*copy.copy(log), ("result", result)]
         changes = subject.attributes.changes()
@@ -122,7 +124,8 @@ def trace(subject: Subject, box: Box, fixed: Mapping[int, Any], first_symbol: in
     spec = describe(result, "Its result", lambda tensor: ())
     results = [recorder.read(x) if torch.is_tensor(x) else plain(x) for x in flatten(result)]
     memories = {view.memory: inputs[position] for position, view in starts.items()}
-    assignments = apply_assignments(recorder, changes)
+    reshapes.use([*flatten(result), *changes.values()])
+    assignments = apply_assignments(recorder, changes, reshapes.telling)
     memories |= {memory: source for source, memory in recorder.memories.items()}
     writes = {
         target: (recorder.current(memory), recorder.write_lines[memory])

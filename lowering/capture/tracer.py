@@ -41,6 +41,7 @@ from multientry.lowering.capture.complex_numbers import complex_rule, is_complex
 from multientry.lowering.capture.lines import current_line
 from multientry.lowering.capture.operators import record
 from multientry.lowering.capture.recorder import Recorder, untraced
+from multientry.lowering.capture.reshapes import Reshapes
 from multientry.lowering.capture.rules import RULES
 from multientry.lowering.capture.scans import SCANS
 from multientry.lowering.kernels import positional
@@ -54,12 +55,14 @@ _LEAVES_THE_GRAPH = (Tensor.numpy, Tensor.__array__, Tensor.data_ptr, Tensor.bac
 
 
 @contextmanager
-def tracing(recorder: Recorder, assignments: Callable[[], Any]) -> Iterator[list[Any]]:
+def tracing(
+    recorder: Recorder, reshapes: Reshapes, assignments: Callable[[], Any]
+) -> Iterator[list[Any]]:
     """Traces the code inside. Gives the log of its calls, with the numbers passed to each.
 
     `assignments` gives the attributes assigned so far, which a branch or a loop may not add to.
     """
-    functions = _Functions(recorder, assignments)
+    functions = _Functions(recorder, reshapes, assignments)
     with (
         _quiet(),
         _compiling_state_context(),
@@ -109,9 +112,11 @@ class _Branch:
 class _Functions(TorchFunctionMode):
     """Sees each call that the user's code makes into PyTorch."""
 
-    def __init__(self, recorder: Recorder, assignments: Callable[[], Any]) -> None:
+    def __init__(
+        self, recorder: Recorder, reshapes: Reshapes, assignments: Callable[[], Any]
+    ) -> None:
         super().__init__()
-        self.recorder, self.assignments = recorder, assignments
+        self.recorder, self.reshapes, self.assignments = recorder, reshapes, assignments
         self.log: list[Any] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -124,15 +129,17 @@ class _Functions(TorchFunctionMode):
         if func in _LEAVES_THE_GRAPH:
             raise Error(f"It calls Tensor.{func.__name__}.\nStay with operators on tensors.")
         originals: dict[int, Tensor] = {}
+        fakes: list[Tensor] = []
 
         def swap(tensor: Tensor) -> Tensor:
-            fake = recorder.fake(tensor)
-            originals[id(fake)] = tensor
-            return fake
+            fakes.append(recorder.fake(tensor))
+            originals[id(fakes[-1])] = tensor
+            return fakes[-1]
 
         recorder.symbols.inside_torch = True
         try:
             result = _call(func, _swap(args, swap), _swap(kwargs, swap))
+            result = self.reshapes.watch(func, fakes, result)
         finally:
             recorder.symbols.inside_torch = False
         if isinstance(result, Tensor) or func is Tensor.__setitem__:

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 from torch.export import Dim
-from twins import module
+from twins import Twins, module
 
 import multientry
 from multientry.state import limits
@@ -159,6 +159,64 @@ def test_sharing_that_an_assignment_makes_and_a_write_would_show():
 
     with pytest.raises(multientry.Error, match=r"bump writes now in place(.|\n)*clone"):
         builder.export()
+
+
+def assigned_and_used(assign, use):
+    def keep(s, x):
+        s.rows = assign(x)
+
+    def swap(s):
+        s.rows, s.spare = s.spare, s.rows
+
+    model = module(rows=torch.zeros(3, 3), spare=torch.zeros(3, 3))
+    return Twins(model, keep=(keep, (torch.ones(5, 5),)), swap=swap, use=use)
+
+
+@pytest.mark.parametrize(
+    "assign", [lambda x: x[0, :3].expand(3, 3), lambda x: (x[0] + 1).unfold(0, 3, 1)]
+)
+@pytest.mark.parametrize("name", ["rows", "spare"])
+def test_a_write_in_place_to_a_buffer_that_was_assigned_repeated_elements(assign, name):
+    with pytest.raises(multientry.Error, match=r"the elements of rows can share(.|\n)*clone"):
+        assigned_and_used(assign, lambda s: getattr(s, name)[0].add_(1))
+
+
+def reads_after_a_write(s):
+    flat = s.rows.flatten()[1:]
+    s.rows.add_(1)
+    return flat
+
+
+@pytest.mark.parametrize("assign", [lambda x: x[:3, :3].clone().T, lambda x: (x + 1)[:3, 2:]])
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda s: s.rows.reshape(-1).zero_(),
+        lambda s: s.spare.contiguous()[0].add_(1),
+        reads_after_a_write,
+    ],
+)
+def test_a_write_that_shows_whether_a_reshape_copies(assign, use):
+    with pytest.raises(multientry.Error, match=r"use reshapes (rows|spare)(.|\n)*contiguous"):
+        assigned_and_used(assign, use)
+
+
+@pytest.mark.parametrize(
+    ("assign", "use"),
+    [
+        (lambda x: x[0, :3].expand(3, 3), lambda s: s.rows.reshape(-1) * 2),
+        (lambda x: x[0, :3].expand(3, 3).clone(), lambda s: s.rows[0].add_(1)),
+        (lambda x: (x + 1)[:3, 2:], lambda s: s.rows.contiguous().sum() + s.rows.add_(1)),
+        (lambda x: (x + 1)[:3, 2:].contiguous(), reads_after_a_write),
+        (lambda x: (x + 1)[::2, ::2], lambda s: s.rows[0].add_(1)),
+    ],
+)
+def test_an_assignment_whose_strides_no_write_shows_is_kept(assign, use):
+    pair = assigned_and_used(assign, use)
+    for _ in range(2):
+        pair.call("keep", torch.randn(5, 5))
+        pair.call("use")
+        pair.call("swap")
 
 
 def test_a_failed_save_leaves_the_earlier_file_whole(tmp_path):
