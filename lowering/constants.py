@@ -1,7 +1,7 @@
 """Computing at export what follows from constants alone, and telling constants apart."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -79,3 +79,9 @@ def _results(node: Node, inputs: dict[Value, Any]) -> list[Value] | None:
         constant(data.to(result.dtype).reshape(result.shape), names)
         for data, result in zip(results, node.results, strict=True)
     ]
+
+
+def weights_digest(weights: Iterable[Value]) -> str:
+    """Tells one model's weights from another's."""
+    facts = [(weight.dtype, weight.shape, digest(weight)) for weight in weights]
+    return hashlib.sha256(repr(facts).encode()).hexdigest()

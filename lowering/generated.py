@@ -12,6 +12,7 @@ from multientry.lowering.capture.regions import Selection, scatter
 from multientry.lowering.constants import raw_bytes
 from multientry.lowering.declarations import ConstantDeclaration, ResetDeclaration
 from multientry.lowering.graph import Block, Function, Op, Value
+from multientry.lowering.kernels import ORDINARY_DTYPES
 from multientry.lowering.layout import MARKER, Layout
 from multientry.lowering.sizes import Ranges
 from multientry.lowering.trees import describe, flatten
@@ -19,9 +20,6 @@ from multientry.lowering.writer import Writer, constant
 from multientry.state.errors import Error
 from multientry.state.manifest import READY, RESET_STATE
 from multientry.state.signature import LiteralSpec, NumberSpec, Signature, Spec
-
-_FILLABLE = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
-_FILLABLE |= {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 
 
 def reset_state(layout: Layout) -> Entry:
@@ -81,7 +79,7 @@ def _initial(writer: Writer, source: Value) -> Value:
     if not torch.equal(elements[1:], elements[:-1]):
         return source
     first = source.data.flatten()[0]
-    if source.dtype in _FILLABLE:
+    if source.dtype in ORDINARY_DTYPES:
         return writer.full(source.shape, first.item(), source.dtype)
     # No kernel fills the other dtypes, and only complex numbers can be broadcast.
     return (

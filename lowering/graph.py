@@ -116,9 +116,6 @@ class Function:
     body: Block
     ranges: Ranges
 
-    def with_nodes(self, nodes: list[Node]) -> "Function":
-        return evolve(self, body=evolve(self.body, nodes=tuple(nodes)))
-
 
 @frozen(eq=False)
 class Delegate:

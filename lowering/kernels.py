@@ -9,7 +9,7 @@ from torch._ops import OpOverload
 
 _PYTORCHS_OWN = ("aten", "prims", "quantized", "torch_nn")
 _FACTORY_OPTIONS = ("dtype", "layout", "device", "pin_memory")
-_ORDINARY_DTYPES = {
+ORDINARY_DTYPES = {
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
 }
@@ -40,7 +40,7 @@ def takes(op: OpOverload, dtype: torch.dtype, result: torch.dtype) -> bool:
     """Whether a kernel that makes a `result` can be handed a tensor of this dtype."""
     if op._opname == "_to_copy" and dtype != result and (dtype.is_complex or result.is_complex):
         return dtype == result.to_real() and not dtype.is_complex
-    if dtype in _ORDINARY_DTYPES or is_custom(op) or op._opname in _MOVERS:
+    if dtype in ORDINARY_DTYPES or is_custom(op) or op._opname in _MOVERS:
         return True
     return dtype in (torch.complex64, torch.complex128) and op._opname in _FOR_COMPLEX
 

@@ -1,26 +1,20 @@
 """Giving each block of state its one place."""
 
-import hashlib
-from collections.abc import Iterable
-
 import torch
 from attrs import frozen
 
 from multientry.lowering.capture.sources import Sources
-from multientry.lowering.constants import digest
 from multientry.lowering.graph import Value
 from multientry.lowering.trees import check_tensor
 from multientry.lowering.writer import constant
 from multientry.state import limits
 from multientry.state.errors import Error
-from multientry.state.layout import ALIGNMENT, Block, Buffer
+from multientry.state.layout import ALIGNMENT, OVERREAD, Block, Buffer
 from multientry.state.manifest import READY
 from multientry.state.signature import dtype_name
 
 # Neither 0, which fresh memory holds, nor 1, which Android passes for an input that is left out.
 MARKER = 0x6D656E74
-# XNNPACK's kernels may read this far past the end of a tensor.
-OVERREAD = 16
 
 
 @frozen(eq=False)
@@ -57,15 +51,6 @@ def lay_out(state: list[Value], sources: Sources) -> Layout:
     _check_limits(state, len(buffers), end)
     values = tuple(Value(s.dtype, s.shape, names=s.names) for s in (*state, marker))
     return Layout(tuple(blocks), tuple(buffers), (*state, marker), values)
-
-
-def weights_digest(sources: Sources, state: Iterable[Value]) -> str:
-    """Tells one set of the tensors that are not state from another."""
-    skipped = set(state)
-    dense = (name for name, tensor in sources.tensors.items() if tensor.layout == torch.strided)
-    weights = dict.fromkeys(sources.named(name).source for name in dense)
-    facts = [(w.dtype, w.shape, digest(w)) for w in weights if w not in skipped]
-    return hashlib.sha256(repr(facts).encode()).hexdigest()
 
 
 def _check_limits(state: list[Value], buffers: int, nbytes: int) -> None:

@@ -12,13 +12,13 @@ from multientry.lowering.attributes import borrowed
 from multientry.lowering.audit import audit
 from multientry.lowering.capture.join import Entry
 from multientry.lowering.capture.program import Capture, capture
-from multientry.lowering.constants import fold
+from multientry.lowering.constants import fold, weights_digest
 from multientry.lowering.declarations import ConstantDeclaration, Declarations, ResetDeclaration
 from multientry.lowering.emit.container import assemble
 from multientry.lowering.emit.method import emit_method
 from multientry.lowering.emit.segments import Segments
 from multientry.lowering.graph import Function, Value, pruned
-from multientry.lowering.layout import Layout, lay_out, weights_digest
+from multientry.lowering.layout import Layout, lay_out
 from multientry.lowering.options import Options
 from multientry.lowering.partition import partition
 from multientry.lowering.plan import plan
@@ -73,7 +73,7 @@ def lower(
             options.state,
             options.backend_name,
             options.quantize,
-            weights_digest(captured.sources, captured.state),
+            weights_digest(captured.weights),
             layout.blocks,
             layout.buffers,
             tuple(method for method, _ in lowered),

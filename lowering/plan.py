@@ -6,9 +6,9 @@ from collections.abc import Collection
 from attrs import frozen
 
 from multientry.lowering.graph import Block, Op, Value, values, walk
-from multientry.lowering.layout import OVERREAD, aligned
+from multientry.lowering.layout import aligned
 from multientry.lowering.writes.placement import Placed
-from multientry.state.layout import ALIGNMENT
+from multientry.state.layout import ALIGNMENT, OVERREAD
 
 
 @frozen(eq=False)

@@ -22,8 +22,8 @@ _LAZY = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "recipes":
-        return importlib.import_module("multientry.recipes")
+    if name in ("header", "recipes", "verification"):
+        return importlib.import_module(f"multientry.{name}")
     if name in _LAZY:
         return getattr(importlib.import_module(_LAZY[name]), name)
     raise AttributeError(f"module 'multientry' has no attribute {name!r}")

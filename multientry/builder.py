@@ -114,8 +114,8 @@ class Builder:
 
     def reset(self, name: str = "reset", only: str | Iterable[str] | None = None) -> None:
         """Generates a method that restores all state, or the buffers that `only` selects."""
-        patterns = (only,) if isinstance(only, str) else only
-        self._add(ResetDeclaration(name, None if patterns is None else tuple(patterns)))
+        patterns = only if isinstance(only, Iterable) and not isinstance(only, str) else (only,)
+        self._add(ResetDeclaration(name, None if only is None else tuple(patterns)))  # type: ignore[arg-type]
 
     def constant(self, name: str, value: Any) -> None:
         """Adds a method that returns a fixed value, for the app to read."""

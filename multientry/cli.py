@@ -5,6 +5,7 @@ import logging
 import os
 import sys
 import time
+import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr
 from pathlib import Path
@@ -150,7 +151,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return app(arguments, "multientry", standalone_mode=False, obj=options) or 0
     except Exception as error:
         if options["debug"]:
-            raise
+            traceback.print_exc()
         if isinstance(error, typer.TyperException):
             message = f"{getattr(error, 'format_message', error.__str__)()} See --help."
         elif isinstance(error, Error):

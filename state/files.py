@@ -1,6 +1,7 @@
 """Opening a file that a user names, and writing one so that a failure leaves the earlier whole."""
 
 import os
+import shutil
 import stat
 import uuid
 from collections.abc import Iterable
@@ -32,8 +33,12 @@ def write_atomically(path: str | os.PathLike[str], parts: Iterable[bytes | memor
     target = Path(os.path.realpath(path))
     draft = target.parent / f".{uuid.uuid4().hex}.part"
     try:
+        if target.exists() and not (target.is_file() or target.is_dir()):
+            raise Error(f"Cannot write {os.fspath(path)}: it is a device or a pipe. Name a file.")
         try:
             with draft.open("xb") as file:
+                if target.is_file():
+                    shutil.copymode(target, draft)
                 file.writelines(parts)
                 file.flush()
                 os.fsync(file.fileno())

@@ -9,6 +9,8 @@ from multientry.state.signature import dtype_named
 SCRATCH_ARENA = 1
 STATE_ARENA = 2
 ALIGNMENT = 16
+# XNNPACK's kernels may read this far past the end of a tensor.
+OVERREAD = 16
 
 
 @frozen

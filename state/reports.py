@@ -2,6 +2,8 @@
 
 from attrs import frozen
 
+FOR_KERNELS = "constant segment"
+
 
 @frozen
 class Copy:

@@ -14,7 +14,8 @@ from multientry.lowering.writer import Writer
 aten = torch.ops.aten
 # Beside a score above _OPEN, one at or below _CLOSED has a weight of exactly zero.
 _CLOSED, _OPEN = -1e30, -1e29
-# For `positions <op> limit`: the truth that it has only below the limit, and if it includes that.
+# For `positions <op> limit`: the value that it takes below the limit and nowhere above it, and 1 if
+# it takes that at the limit too.
 _COMPARISONS = {aten.le: (True, 1), aten.lt: (True, 0), aten.gt: (False, 1), aten.ge: (False, 0)}
 _MIRRORED = {aten.le: aten.ge, aten.lt: aten.gt, aten.gt: aten.lt, aten.ge: aten.le}
 _NOT = (aten.logical_not, aten.bitwise_not)
@@ -43,26 +44,26 @@ def closing_mask(writer: Writer, scores: Value) -> Value | None:
 
 def open_length(writer: Writer, mask: Value, closed_rows_are_zero: bool) -> Number:
     """How many leading positions attention needs, at least one."""
-    capacity = mask.shape[-1]
-    if not writer.ranges.at_most(1, mask.numel):  # Nothing has no maximum.
+    if not writer.ranges.at_most(1, mask.numel):  # An empty mask has no maximum.
         return writer.once(
             (open_length, mask), lambda: _unless_empty(writer, mask, closed_rows_are_zero)
         )
-    return _open_length(writer, mask, closed_rows_are_zero, capacity)
+    return _open_length(writer, mask, closed_rows_are_zero)
 
 
 def _unless_empty(writer: Writer, mask: Value, closed_rows_are_zero: bool) -> Number:
     capacity = mask.shape[-1]
 
     def measure() -> Value:
-        length = _open_length(writer, mask, closed_rows_are_zero, capacity)
+        length = _open_length(writer, mask, closed_rows_are_zero)
         return writer.full((), length, torch.int64)
 
     length = writer.choose(plain(mask.numel > 0), measure, lambda: writer.full((), 1, torch.int64))
     return writer.item(length, 1, capacity)
 
 
-def _open_length(writer: Writer, mask: Value, closed_rows_are_zero: bool, capacity: int) -> Number:
+def _open_length(writer: Writer, mask: Value, closed_rows_are_zero: bool) -> Number:
+    capacity = mask.shape[-1]
     is_open = mask if mask.dtype == torch.bool else _above(writer, mask, _CLOSED)
     extent = _extent(writer, is_open, True, capacity)
     if extent is None:
@@ -96,7 +97,7 @@ def _above(writer: Writer, mask: Value, threshold: float) -> Value:
 
 
 def _extent(writer: Writer, flags: Value, truth: bool, capacity: int) -> Number | None:
-    """A column from which on no flag has this truth, if the way that they are made shows one."""
+    """A column from which on no flag equals `truth`, if the way that they are made shows one."""
     node = writer.producers.get(writer.unviewed(flags))
     if node is None or flags.dtype != torch.bool:
         return None

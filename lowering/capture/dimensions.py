@@ -116,7 +116,9 @@ class _Reader:
             raise self.misfit(path, f"{name} is {example} there, outside {low} to {high}")
         if self.dimensions.setdefault(name, dimension) != dimension:
             earlier = self.dimensions[name].example
-            raise self.misfit(path, f"{name} is {example} there, and {earlier} or other before")
+            raise self.misfit(
+                path, f"{name} is {example} there, but was {earlier} or had other bounds"
+            )
         return Scaled(dimension, scale, shift)
 
     def misfit(self, path: str, reason: str) -> Error:

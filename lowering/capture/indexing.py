@@ -93,10 +93,14 @@ def _without_masks(recorder: Recorder, x: Tensor, indices: list[Any]) -> list[An
         if index is None or index.dtype not in _MASKS:
             result.append(index)
             continue
-        for own, size in zip(index.shape, x.shape[len(result) :], strict=False):
-            require(recorder, own == size, "a mask does not have the shape of what it indexes")
+        _check_mask(recorder, index, x.shape[len(result) :])
         result += index.nonzero().unbind(1)
     return result
+
+
+def _check_mask(recorder: Recorder, mask: Tensor, shape: torch.Size) -> None:
+    for own, size in zip(mask.shape, shape, strict=False):
+        require(recorder, own == size, "a mask does not have the shape of what it indexes")
 
 
 def _along(x: Tensor, dim: int, index: Tensor) -> tuple[Tensor, list[Any], int]:
@@ -149,6 +153,7 @@ def index_put_(
     *skipped, mask = indices
     is_fill = not add and certain(update.numel() == 1) and all(i is None for i in skipped)
     if is_fill and mask.dtype in _MASKS:
+        _check_mask(recorder, mask, x.shape[len(skipped) :])
         spread = mask.bool()[(..., *[None] * (x.dim() - len(skipped) - mask.dim()))]
         return x.copy_(torch.where(spread, update.reshape(()).to(x.dtype), x))
     return _put(recorder, x, _without_masks(recorder, x, indices), update, add, range(x.dim()))

@@ -224,18 +224,18 @@ def _parameters(
 
 
 def _default(default: Any, example: Any) -> tuple[Any, ...] | None:
-    def outline(tree: Any) -> Any:
-        # An int may stand for a float.
-        return map_specs(describe(tree, ""), itertools.count(), _without_number_type)
+    """The leaves of a default that the method accepts as exported, and that JSON can hold."""
+
+    def widened(spec: Leaf, like: Any) -> Leaf:
+        is_widened = isinstance(spec, NumberSpec) and isinstance(like, float)
+        return NumberSpec("float") if is_widened else spec
 
     try:
-        fits = default is not inspect.Parameter.empty and outline(default) == outline(example)
+        likes = itertools.chain(flatten(example), itertools.repeat(None))
+        spec = map_specs(describe(default, ""), likes, widened)
     except Error:
-        fits = False
-    if not fits:
         return None
-    return tuple(x.tolist() if isinstance(x, torch.Tensor) else x for x in flatten(default))
-
-
-def _without_number_type(spec: Leaf, _position: int) -> Leaf:
-    return NumberSpec("float") if isinstance(spec, NumberSpec) else spec
+    given = list(flatten(default))
+    if spec != describe(example, "") or any(torch.is_tensor(x) and x.is_complex() for x in given):
+        return None
+    return tuple(x.tolist() if isinstance(x, torch.Tensor) else x for x in given)

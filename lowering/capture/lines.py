@@ -15,11 +15,16 @@ _OURS = ("multientry.lowering", "multientry.state")
 
 
 def current_line() -> str:
+    return _format(*current_place())
+
+
+def current_place() -> tuple[str, int]:
+    """The path and the line number."""
     return _innermost(traceback.walk_stack(sys._getframe(1)))
 
 
 def line_of(error: BaseException) -> str:
-    return _innermost(reversed(list(traceback.walk_tb(error.__traceback__))))
+    return _format(*_innermost(reversed(list(traceback.walk_tb(error.__traceback__)))))
 
 
 def line_that_causes(has_happened: Callable[[], bool], run: Callable[[], object]) -> str:
@@ -34,7 +39,7 @@ def line_that_causes(has_happened: Callable[[], bool], run: Callable[[], object]
         if event == "line":
             lines.append(_format(frame.f_code.co_filename, frame.f_lineno))
         elif event == "return" and frame.f_back:
-            lines.append(_innermost(traceback.walk_stack(frame.f_back)))
+            lines.append(_format(*_innermost(traceback.walk_stack(frame.f_back))))
         return watch
 
     earlier = sys.gettrace()
@@ -57,17 +62,19 @@ def _is_users(frame: FrameType) -> bool:
     return package not in _LIBRARIES and not module.startswith(_OURS)
 
 
-def _innermost(frames: Iterable[tuple[FrameType, int]]) -> str:
+def _innermost(frames: Iterable[tuple[FrameType, int]]) -> tuple[str, int]:
     for frame, number in frames:
         if frame.f_globals.get("__name__") == "multientry.lowering.declarations":
             break
         if _is_users(frame):
-            return _format(frame.f_code.co_filename, number)
-    return ""
+            return frame.f_code.co_filename, number
+    return "", 0
 
 
 @functools.lru_cache(maxsize=4096)
 def _format(path: str, number: int) -> str:
+    if not path:
+        return ""
     # The line ends up in the file, which should not give away the folders of its maker.
     source = linecache.getline(path, number).strip()
     return f"{os.path.basename(path)}:{number}" + (f": {source}" if source else "")

@@ -10,7 +10,7 @@ from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
 
 from multientry.lowering.capture.elementwise import pointwise, refuse_smearing, wide
-from multientry.lowering.capture.recorder import Recorder, untraced
+from multientry.lowering.capture.recorder import Recorder, View, untraced
 from multientry.lowering.capture.views import require
 from multientry.lowering.graph import Op, Value
 from multientry.lowering.kernels import (
@@ -92,7 +92,8 @@ def _from_constants(recorder: Recorder, op: OpOverload, args: tuple[Any, ...], k
 
     def real(leaf: Any) -> Any:
         known = recorder.known(recorder.read(leaf)) if isinstance(leaf, Tensor) else plain(leaf)
-        if op._schema.is_mutable or isinstance(known, sympy.Basic) or known is None is not leaf:
+        is_unknown = isinstance(known, sympy.Basic) or (known is None and leaf is not None)
+        if op._schema.is_mutable or is_unknown:
             raise recorder.no_kernel(op)
         return known
 
@@ -231,11 +232,11 @@ def _custom(recorder: Recorder, op: OpOverload, args: tuple[Any, ...], kwargs: A
     """A custom operator's kernel may live in the app alone, so `load` is the one to miss it."""
     schema, given = op._schema, positional(op, args, kwargs)
     written = [i for i, a in enumerate(schema.arguments) if a.is_write and given[i] is not None]
-    memories = [recorder.view_of(x).memory for x in pytree.tree_leaves(given) if torch.is_tensor(x)]
     for index in written:
         if not isinstance(given[index], Tensor):
             raise Error(f"{op} writes to a list of tensors.\nGive it one argument for each.")
-        if memories.count(recorder.view_of(given[index]).memory) > 1 and _overlaps(recorder, given):
+        others = filter(torch.is_tensor, pytree.tree_leaves(given[:index] + given[index + 1 :]))
+        if any(_may_overlap(recorder, given[index], other) for other in others):
             raise Error(f"{op} writes to memory that it also gets as another argument.\nClone one.")
     like = recorder.fake_call(op, *args, **kwargs)
     made = [x for x in pytree.tree_leaves(like) if x is not None and all(x is not g for g in given)]
@@ -252,16 +253,15 @@ def _custom(recorder: Recorder, op: OpOverload, args: tuple[Any, ...], kwargs: A
     return pytree.tree_map(lambda x: tensors.get(id(x), x), like)
 
 
-def _overlaps(recorder: Recorder, args: list[Any]) -> bool:
-    views = [recorder.view_of(x) for x in pytree.tree_leaves(args) if torch.is_tensor(x)]
-    ends = [view.offset + sum((size - 1) * step for size, step in view.axes) for view in views]
-    before = recorder.writer.ranges.at_most
-    return any(
-        one.memory is other.memory
-        and not (before(end + 1, other.offset) or before(other_end + 1, one.offset))
-        for index, (one, end) in enumerate(zip(views, ends, strict=True))
-        for other, other_end in zip(views[:index], ends, strict=False)
-    )
+def _may_overlap(recorder: Recorder, *pair: Tensor) -> bool:
+    one, other = map(recorder.view_of, pair)
+
+    def ends_before(view: View, start: Any) -> bool:
+        last = view.offset + sum((size - 1) * step for size, step in view.axes)
+        return recorder.writer.ranges.at_most(last + 1, start)
+
+    is_apart = ends_before(one, other.offset) or ends_before(other, one.offset)
+    return one.memory is other.memory and not is_apart
 
 
 def _define_sizes(recorder: Recorder, results: list[Value]) -> None:

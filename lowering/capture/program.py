@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 import networkx
-import torch
 from attrs import frozen
 
 from multientry.lowering.attributes import Attributes
@@ -20,11 +19,15 @@ from multientry.state.errors import Error, explain
 
 @frozen(eq=False)
 class Capture:
-    """The graphs still see the sources in `state` as constants, which hold the initial values."""
+    """The graphs still see the sources in `state` as constants, which hold the initial values.
+
+    `weights` are the model's other tensors, and those outside it that a method reads.
+    """
 
     entries: list[Entry]
     sources: Sources
     state: list[Value]
+    weights: list[Value]
 
 
 def capture(
@@ -46,18 +49,19 @@ def capture(
     for method in captured:
         for source, line in _written(method).items():
             is_allowed = declarations.shared is None or source in state
-            _check_write(method.subject.method.name, source, line, is_allowed, sources)
+            _check_write(method.subject.method.name, source, line, is_allowed)
             state.add(source)
     _check_sharing(captured, [tuple(sources.named(n).source for n in names) for names in untied])
     _check_strides(captured)
-    ordered = dict.fromkeys(
-        sources.named(n).source for n, t in sources.tensors.items() if _dense(t)
+    read = {source for method in captured for _, t in method.pieces for source in t.sources}
+    weights = (read | set(sources.behind(attributes.own))) - state
+    ordered = sources.behind(sources.tensors)
+    return Capture(
+        list(map(join, captured)),
+        sources,
+        [source for source in ordered if source in state],
+        [source for source in ordered if source in weights],
     )
-    return Capture(list(map(join, captured)), sources, [s for s in ordered if s in state])
-
-
-def _dense(tensor: torch.Tensor) -> bool:
-    return tensor.layout == torch.strided
 
 
 def _capture_all(
@@ -98,7 +102,7 @@ def _written(method: Captured) -> dict[Value, str]:
     return {target: line for target, (_, line) in writes if target.data is not None}
 
 
-def _check_write(method: str, source: Value, line: str, is_allowed: bool, sources: Sources) -> None:
+def _check_write(method: str, source: Value, line: str, is_allowed: bool) -> None:
     name = source.names[0] if source.names else ""
     if not name:
         raise explain(

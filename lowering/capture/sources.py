@@ -1,7 +1,7 @@
 """The memory behind the model's own tensors. Tensors that overlap share one source."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import torch
 from attrs import frozen
@@ -37,6 +37,11 @@ class Sources:
 
     def named(self, name: str) -> Location:
         return self.locate(self.tensors[name])
+
+    def behind(self, names: Iterable[str]) -> list[Value]:
+        """The sources of those tensors that are dense, once each."""
+        dense = (name for name in names if self.tensors[name].layout == torch.strided)
+        return list(dict.fromkeys(self.named(name).source for name in dense))
 
     def _add(self, names: list[str], members: list[torch.Tensor]) -> None:
         first = members[0]

@@ -12,6 +12,7 @@ import torch
 from torch._dynamo.source import ConstantSource
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
+from multientry.lowering.capture.demands import demanded_truth
 from multientry.lowering.capture.dimensions import Dimension
 from multientry.lowering.capture.lines import current_line
 from multientry.lowering.sizes import Ranges, interval, plain
@@ -102,18 +103,21 @@ class Symbols(ShapeEnv):
             return fallback_value
         hint = self._hint(expr)
         if hint is None:
-            if sym_node.pytype is bool and _in_assert_statement():
-                return self.guard_or_defer_runtime_assert(expr, "")
+            if sym_node.pytype is bool and (truth := demanded_truth()) is not None:
+                return self._demand(expr, truth)
             return super().evaluate_sym_node(sym_node)
         fact = sympy.Eq(expr, hint) if sym_node.pytype is not bool else expr if hint else ~expr
         # PyTorch asks whether sizes are 0, 1 or the same to choose strides and fast paths.
         if self.inside_torch and _holds_almost_always(fact):
             return hint
-        if fact is expr and _in_assert_statement():
-            return self.guard_or_defer_runtime_assert(expr, "")
         if self.holds_throughout(fact):
             return hint
+        if sym_node.pytype is bool and demanded_truth() == hint:
+            return self._demand(expr, hint)
         raise SizeBranch(fact, current_line())
+
+    def _demand(self, expr: sympy.Basic, truth: bool) -> bool:
+        return self.require(expr if truth else ~expr, "a check failed") == truth
 
     def holds_throughout(self, fact: sympy.Basic) -> bool:
         """By trying the sizes, where sympy finds no proof."""
@@ -168,10 +172,6 @@ def _holds_almost_always(fact: sympy.Basic) -> bool:
     if isinstance(fact, sympy.And | sympy.Or):
         return (all if isinstance(fact, sympy.And) else any)(map(_holds_almost_always, fact.args))
     return isinstance(fact, sympy.Ne)
-
-
-def _in_assert_statement() -> bool:
-    return current_line().partition(": ")[2].startswith("assert ")
 
 
 def _is_whole_power() -> bool:

@@ -55,6 +55,7 @@ class Trace:
     results: list[Any]
     writes: dict[Value, tuple[Value, str]]
     assignments: Assignments
+    sources: set[Value]
     assumed_constant: set[Value]
     log: Callable[[Mapping[int, Any]], list[Any]]
 
@@ -147,6 +148,7 @@ def trace(subject: Subject, box: Box, fixed: Mapping[int, Any], first_symbol: in
         results,
         writes,
         assignments,
+        set(recorder.memories),
         assumed,
         log_for,
     )

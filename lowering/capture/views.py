@@ -116,7 +116,15 @@ def squeeze(recorder: Recorder, x: Tensor, dims: Any = None) -> Tensor:
 
 @rule(aten.as_strided.default)
 def as_strided(recorder: Recorder, x: Tensor, sizes: Any, strides: Any, offset: Any) -> Tensor:
-    shift = 0 if offset is None else plain(offset) - recorder.view_of(x).offset
+    view = recorder.view_of(x)
+    shift = 0 if offset is None else plain(offset) - view.offset
+    start = recorder.symbols.symint(plain(view.offset + shift))
+    last = start + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
+    room = recorder.symbols.symint(plain(view.memory.first.numel))
+    message = "a strided view is out of range for its memory"
+    for number in (start, *sizes, *strides):
+        require(recorder, number >= 0, message)
+    require(recorder, (math.prod(sizes) == 0) | (last < room), message)
     return recorder.alias(x, sizes, strides, shift)
 
 

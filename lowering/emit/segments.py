@@ -5,12 +5,12 @@ from executorch.exir import schema
 
 from multientry.lowering.constants import digest, raw_bytes
 from multientry.lowering.graph import Value
-from multientry.lowering.layout import OVERREAD, aligned
-from multientry.state.reports import Constant
+from multientry.lowering.layout import aligned
+from multientry.state.layout import OVERREAD
+from multientry.state.reports import FOR_KERNELS, Constant
 from multientry.state.signature import dtype_name
 
 SEGMENT_ALIGNMENT = 64
-_KERNELS = "constant segment"
 
 
 @define(eq=False)
@@ -43,7 +43,7 @@ class Segments:
 
     def constant(self, value: Value, method: str) -> int:
         """The number by which a tensor refers to its bytes. 0 would mean that it has none."""
-        stored = self._use(digest(value), value, method, _KERNELS)
+        stored = self._use(digest(value), value, method, FOR_KERNELS)
         return self._numbers.setdefault(stored, len(self._numbers) + 1)
 
     def weight(self, key: str, value: Value, method: str, backend: str) -> None:

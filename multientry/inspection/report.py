@@ -17,7 +17,7 @@ from multientry.sessions.loading import check_container, read_manifest
 from multientry.sessions.notation import python_signature
 from multientry.state.errors import Error
 from multientry.state.manifest import CONVERTER, MANIFEST, Manifest
-from multientry.state.reports import Cost
+from multientry.state.reports import FOR_KERNELS, Cost
 from multientry.state.signature import dtype_named
 
 
@@ -127,7 +127,7 @@ def _foreign(plans: tuple[Plan, ...]) -> dict[str, Any]:
                 "dtype": tensor.dtype,
                 "shape": tensor.shape,
                 "nbytes": tensor.nbytes,
-                "places": ["constant segment"],
+                "places": [FOR_KERNELS],
                 "methods": [],
             }
             constants.setdefault(tensor.constant, entry)["methods"].append(plan.name)

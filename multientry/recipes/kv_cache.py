@@ -86,7 +86,6 @@ class KVCache(nn.Module):
         torch._check(stale >= 0)
         torch._check(stale <= self.capacity)
         index = torch.arange(stale) + self.position
-        for rows in self.buffers():
-            if rows.dim():
-                rows.index_copy_(2, index, rows.new_zeros(1, rows.shape[1], stale, rows.shape[3]))
+        for rows in self.layers.buffers():
+            rows.index_copy_(2, index, rows.new_zeros(1, rows.shape[1], stale, rows.shape[3]))
         self.spoiled.copy_(torch.minimum(self.spoiled, self.position))

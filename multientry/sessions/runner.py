@@ -15,13 +15,11 @@ from multientry.sessions.residency import release_pages
 from multientry.sessions.results import assembler
 from multientry.sessions.tensors import CPU, copied, write_back
 from multientry.state.errors import Error, explain
-from multientry.state.layout import Block
+from multientry.state.layout import OVERREAD, Block
 from multientry.state.manifest import FAILED_CHECK, RESET_STATE, Manifest, Method
 from multientry.state.signature import dtype_named
 from multientry.terminal import printable
 
-# XNNPACK's kernels may read this far past the end of a tensor.
-_OVERREAD = 128
 # Past this many bytes of arguments, copying them takes longer than passing them again.
 _STAGED_BYTES = 64 * 2**10
 
@@ -71,7 +69,7 @@ class Runner:
 
 
 def _allocate(block: Block) -> Tensor:
-    memory = torch.empty(block.nbytes + _OVERREAD, dtype=torch.uint8, device=CPU)
+    memory = torch.empty(block.nbytes + OVERREAD, dtype=torch.uint8, device=CPU)
     return memory[: block.nbytes].view(dtype_named(block.dtype)).view(block.shape)
 
 

@@ -27,7 +27,7 @@ class Tolerance:
 
 _DEFAULT = Tolerance(1e-3, 1e-5)
 _BY_DTYPE = {torch.float16: Tolerance(2e-2, 2e-3), torch.bfloat16: Tolerance(1e-1, 2e-2)}
-# The 4-bit kernels round activations to 8 bits, where the least error can tip one by a whole step.
+# Quantised kernels round activations to 8 bits, where the least error can tip one by a whole step.
 # That step is a share of the largest activation.
 _QUANTIZED = Tolerance(1e-1, 2e-2, of_largest=True)
 
@@ -69,7 +69,7 @@ def _leaf_detail(actual: Any, eager: Any, tolerance: Tolerance) -> str:
         close = math.isclose(actual, eager, rel_tol=tolerance.rtol, abs_tol=tolerance.atol)
         if close or (math.isnan(actual) and math.isnan(eager)):
             return ""
-    elif actual is eager or (type(actual) is type(eager) in (int, str) and actual == eager):
+    elif type(actual) is type(eager) and actual == eager:
         return ""
     return f"it is {value_text(actual)} in the file, and {value_text(eager)} in eager"
 

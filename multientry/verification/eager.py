@@ -39,7 +39,8 @@ class Eager:
         self.install(_copies(self._initial))
 
     def state(self) -> dict[str, Any]:
-        return {name: self._attributes.current(name) for name in self._initial}
+        current = self._current()
+        return {name: current[name] for name in self._initial}
 
     def checkpoint(self) -> dict[str, Tensor]:
         return _copies(self.state())
@@ -49,14 +50,13 @@ class Eager:
         if self.stray_writes():
             self._copy_weights()
         self._attributes.restore()
-        for name, tensor in {**self._weights, **self._quantized, **state}.items():
-            self._attributes.assign(name, tensor)
+        self._attributes.assign({**self._weights, **self._quantized, **state})
 
     def stray_writes(self) -> list[str]:
         """The tensors that calls have changed, and that the file does not hold as state."""
-        found = []
+        found, current = [], self._current()
         for name, original in self._originals.items():
-            ours, now = self._weights[name], self._attributes.current(name)
+            ours, now = self._weights[name], current[name]
             if (now is ours and ours._version == self._versions[name]) or now is original:
                 continue
             if not (isinstance(now, Tensor) and same_bytes(now, original)):
@@ -73,6 +73,9 @@ class Eager:
             first = (self._model,) if entry.takes_model else ()
             return entry.function(*first, *args, **kwargs)
         return self.restart() if entry.only is None else self._reset(entry.only)
+
+    def _current(self) -> dict[str, Any]:
+        return self._attributes.tensors | self._attributes.changes()
 
     def _reset(self, patterns: tuple[str, ...]) -> None:
         state = _copies(self._initial)

@@ -282,3 +282,12 @@ def test_a_check_and_an_assert_hold_in_the_file():
     pair.refuse("step", 1, -torch.ones(2))
     pair.refuse("step", 0, torch.ones(2), match="divided by zero")
     pair.call("step", -3, torch.ones(2))
+
+
+@pytest.mark.parametrize(
+    ("default", "example"), [(0.5, 2), (torch.ones(1) * 1j, torch.ones(1) * 1j)]
+)
+def test_a_default_that_the_file_cannot_take_has_to_be_passed(default, example):
+    pair = Twins(module(), step=(lambda s, gain=default: gain * 2, (example,)))
+    pair.call("step", example)
+    assert "gain:" in repr(pair.session) and "=" not in repr(pair.session)

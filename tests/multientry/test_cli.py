@@ -153,9 +153,9 @@ def test_a_fault_in_the_users_code_is_named_and_the_earlier_file_stays(project, 
 
 def test_debug_lets_the_traceback_through(project):
     (project / "broken.py").write_text("1 / 0")
-    with pytest.raises(multientry.Error) as caught:
-        command("--debug", "export", "broken.py:builder", "-o", "counter.pte")
-    assert isinstance(caught.value.__cause__, ZeroDivisionError)
+    done = command("--debug", "export", "broken.py:builder", "-o", "counter.pte")
+    assert done.code == 2
+    assert "Traceback" in done.err and "    1 / 0" in done.err
 
 
 @pytest.mark.parametrize(

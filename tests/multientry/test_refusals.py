@@ -1,5 +1,7 @@
 """Bad input gets an error that names the method, the buffer, the line and the remedy."""
 
+import os
+
 import pytest
 import torch
 from torch import nn
@@ -121,6 +123,7 @@ def test_an_example_that_does_not_fit(example, shapes, message):
         (lambda b: b.reset("reset_state"), "reserved"),
         (lambda b: b.constant("multientry_x", 1), "reserved"),
         (lambda b: b.method(lambda s: None), "lambda has no name"),
+        (lambda b: b.reset("clear", only=5), "not a int"),
         (lambda b: b.share("cache.*"), "matches no tensor"),
         (lambda b: (b.reset("clear", only="nothing"), b.export()), "matches no state"),
         (lambda b: b.export(state="mine"), "not a layout"),
@@ -235,3 +238,16 @@ def test_a_failed_save_leaves_the_earlier_file_whole(tmp_path):
     assert [(file.name, file.read_bytes()) for file in tmp_path.iterdir()] == [
         ("model.pte", b"earlier")
     ]
+
+
+def test_a_save_keeps_a_files_permissions_and_replaces_no_pipe(tmp_path):
+    builder = multientry.Builder()
+    builder.constant("answer", 42)
+    program, private, pipe = builder.export(), tmp_path / "private.pte", tmp_path / "pipe"
+    private.touch(0o600)
+    program.save(private)
+    assert private.stat().st_mode & 0o777 == 0o600
+    os.mkfifo(pipe)
+    with pytest.raises(multientry.Error, match="a device or a pipe"):
+        program.save(pipe)
+    assert pipe.is_fifo()

@@ -10,7 +10,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import multientry
 
-SETTINGS = tuple(itertools.product(("xnnpack", "portable"), ("shared", "caller")))
 # Below this, sums and products of whole numbers are exact in any order, and fit every float dtype.
 _LARGEST = 2**14
 # Eager raises these for how its memory happens to lie, which a file need not imitate.

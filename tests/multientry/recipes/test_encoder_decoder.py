@@ -89,3 +89,18 @@ def test_a_bad_input_leaves_the_last_one_in_place(exported):
 def test_what_cannot_be_right_is_refused_by_name(kind, options, message):
     with pytest.raises(multientry.Error, match=message):
         recipes.encoder_decoder(tiny(kind), **options)
+
+
+@torch.no_grad()
+def test_rows_that_are_not_finite_do_not_spoil_the_next_input(tmp_path):
+    model, source = tiny("t5"), token_ids(2) % (VOCABULARY - 1)
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
+    model.get_decoder().get_input_embeddings().weight[VOCABULARY - 1] = torch.inf
+    builder = recipes.encoder_decoder(model, max_length=16, max_input_length=3)
+    builder.export().save(tmp_path / "model.pte")
+    session = multientry.load(tmp_path / "model.pte")
+    session.encode(source)
+    assert session.prefill(torch.full((1, 6), VOCABULARY - 1)).isnan().all()
+    session.encode(source)
+    expected = model(source, decoder_input_ids=source, use_cache=False).logits[:, -1]
+    torch.testing.assert_close(session.prefill(source), expected, rtol=1e-4, atol=2e-4)

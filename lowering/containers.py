@@ -1,0 +1,147 @@
+"""The places where Python keeps values, each read and refilled as a dict is."""
+
+import dis
+import inspect
+import sys
+import sysconfig
+import types
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from attrs import frozen
+from torch import nn
+
+REGISTRIES = ("_parameters", "_buffers", "_modules")
+_INSTALLED = tuple(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib"))
+
+
+@frozen(eq=False)
+class Variable:
+    """One global of a module."""
+
+    scope: dict[str, Any]
+    name: str
+
+
+@frozen(eq=False)
+class _Slots:
+    owner: object
+    members: dict[str, types.MemberDescriptorType]
+
+
+def containers_of(item: Any) -> list[Any]:
+    """Where an object keeps its data. PyTorch's, Python's and our own objects have none to show."""
+    if isinstance(item, nn.Module):
+        return [*(vars(item)[registry] for registry in REGISTRIES), vars(item)]
+    if isinstance(item, dict | list | tuple | deque | set | types.CellType | np.ndarray | Variable):
+        return [item]
+    if isinstance(item, type):
+        return [item] if is_users(item) else []
+    if _is_foreign(type(item)) and not isinstance(item, types.SimpleNamespace):
+        return []
+    members = {
+        name: member
+        for kind in type(item).__mro__
+        for name, member in vars(kind).items()
+        if isinstance(member, types.MemberDescriptorType) and not name.endswith("__")
+    }
+    slots = [_Slots(item, members)] if members else []
+    return [vars(item), *slots] if hasattr(item, "__dict__") else slots
+
+
+def is_users(code: Any) -> bool:
+    """Whether a function, class or module is from no installed library, whose caches may change."""
+    module = code if inspect.ismodule(code) else sys.modules.get(code.__module__)
+    path = getattr(module, "__file__", None) or ""
+    return not (path.startswith(_INSTALLED) or _is_foreign(code))
+
+
+def variables_of(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
+    """The cells and globals that a function names, also as `module.name`."""
+    yield from zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    steps = list(_instructions(function.__code__))
+    attributes = dict.fromkeys(step.argval for step in steps if step.opcode in dis.hasname)
+    for name in dict.fromkeys(step.argval for step in steps if step.opname.endswith("_GLOBAL")):
+        yield name, Variable(function.__globals__, name)
+        module = function.__globals__.get(name)
+        if inspect.ismodule(module) and is_users(module):
+            yield from ((f"{name}.{key}", Variable(vars(module), key)) for key in attributes)
+
+
+def is_single(container: Any) -> bool:
+    return isinstance(container, types.CellType | Variable | np.ndarray | set)
+
+
+def entries(container: Any) -> dict[Any, Any]:
+    match container:
+        case dict():
+            return dict(container)
+        case Variable(scope, name):
+            return {name: scope[name]} if name in scope else {}
+        case _Slots(owner, members):
+            return {name: getattr(owner, name) for name in members if hasattr(owner, name)}
+        case type():
+            # Python adds names of its own to a class as it is used.
+            items = vars(container).items()
+            return {k: v for k, v in items if k == "__call__" or not k.endswith("__")}
+        case types.CellType():
+            return {} if container == types.CellType() else {0: container.cell_contents}
+        case np.ndarray():
+            return {0: container.tobytes()}
+        case set():
+            return {0: frozenset(container)}
+    return dict(enumerate(container))
+
+
+def put(container: Any, key: Any, value: Any) -> None:
+    match container:
+        case Variable(scope, name):
+            scope[name] = value
+        case _Slots(owner, members):
+            members[key].__set__(owner, value)
+        case type():
+            setattr(container, key, value)
+        case types.CellType():
+            container.cell_contents = value
+        case np.ndarray():
+            container[...] = np.frombuffer(value, container.dtype).reshape(container.shape)
+        case set():
+            container.clear()
+            container.update(value)
+        case _:
+            container[key] = value
+
+
+def refill(container: Any, before: dict[Any, Any]) -> None:
+    if isinstance(container, list | deque):
+        container.clear()
+        return container.extend(before.values())
+    for key in entries(container).keys() - before.keys():
+        match container:
+            case Variable(scope, name):
+                del scope[name]
+            case _Slots(owner, members):
+                members[key].__delete__(owner)
+            case type():
+                delattr(container, key)
+            case types.CellType():
+                del container.cell_contents
+            case _:
+                del container[key]
+    for key, value in before.items():
+        put(container, key, value)
+
+
+def _is_foreign(code: Any) -> bool:
+    module = code.__name__ if inspect.ismodule(code) else code.__module__ or ""
+    library = module.partition(".")[0]
+    return library in sys.stdlib_module_names or library in ("torch", "multientry")
+
+
+def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            yield from _instructions(inner)

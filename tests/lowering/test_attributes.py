@@ -1,0 +1,173 @@
+"""State is found wherever Python can keep it, and export leaves each such place as it was."""
+
+import dataclasses
+import types
+from collections import namedtuple
+
+import attrs
+import pytest
+import torch
+from torch import nn
+from twins import module
+
+import multientry
+
+Pair = namedtuple("Pair", "h c")
+total = torch.zeros(2)
+table = torch.ones(2)
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    h: torch.Tensor
+    c: torch.Tensor
+
+
+@attrs.frozen
+class Frozen:
+    h: torch.Tensor
+    c: torch.Tensor
+
+
+def built(model, *steps):
+    builder = multientry.Builder(model)
+    for step in steps:
+        builder.method(step, example=(torch.ones(2),))
+    return builder
+
+
+def verified(builder, folder):
+    builder.export().save(folder / "model.pte")
+    assert multientry.verify(builder, folder / "model.pte", sequences=2).compared["step"] > 2
+    return multientry.load(folder / "model.pte")
+
+
+def counts(session):
+    return [session.step(torch.ones(2))[0].item() for _ in range(3)]
+
+
+@pytest.mark.parametrize(
+    ("pack", "unpack"),
+    [
+        (lambda h, c: (h, c), tuple),
+        (lambda h, c: [h, c], tuple),
+        (Pair, tuple),
+        (lambda h, c: {"h": h, "c": c}, dict.values),
+        (lambda h, c: [(h,), {"c": c}], lambda kept: (kept[0][0], kept[1]["c"])),
+        (lambda h, c: types.SimpleNamespace(h=h, c=c), lambda kept: (kept.h, kept.c)),
+        (Slotted, lambda kept: (kept.h, kept.c)),
+        (Frozen, lambda kept: (kept.h, kept.c)),
+    ],
+)
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_group_of_tensors_is_written_or_assigned_whole(pack, unpack, in_place, tmp_path):
+    def step(s, x):
+        h, c = unpack(s.kept)
+        if in_place:
+            return c.add_(h.add_(x))
+        s.kept = pack(h + x, c + h + x)
+        return c + h + x
+
+    kept = pack(torch.zeros(2), torch.zeros(2))
+    model = module(kept=kept)
+    assert counts(verified(built(model, step), tmp_path)) == [1, 3, 6]
+    assert model.kept is kept
+    assert [tensor.tolist() for tensor in unpack(kept)] == [[0, 0]] * 2
+
+
+def test_an_lstm_keeps_its_state_in_a_tuple(tmp_path):
+    def step(s, x):
+        y, s.hidden = s.lstm(x[None], s.hidden)
+        return y
+
+    model = module(lstm=nn.LSTM(2, 3), hidden=(torch.zeros(1, 3), torch.zeros(1, 3)))
+    assert list(verified(built(model, step), tmp_path).state) == ["hidden.0", "hidden.1"]
+
+
+def test_a_slot_is_assigned(tmp_path):
+    def step(s, x):
+        s.kept.h = s.kept.h + x
+        return s.kept.h
+
+    model = module(kept=Slotted(torch.zeros(2), torch.zeros(2)))
+    assert counts(verified(built(model, step), tmp_path)) == [1, 2, 3]
+    assert model.kept.h.tolist() == [0, 0]
+
+
+def add_to_total(x):
+    global total
+    total = total + x
+    return total
+
+
+def test_a_helper_assigns_a_global_that_is_named_like_a_buffer(tmp_path):
+    def step(s, x):
+        return add_to_total(x) + s.total
+
+    builder = built(module(total=torch.full((2,), 10.0)), step)
+    assert counts(verified(builder, tmp_path)) == [11, 12, 13]
+    assert total.tolist() == [0, 0]
+
+
+class Counting(nn.Module):
+    calls, total = 0, torch.zeros(2)
+
+    def step(self, x):
+        Counting.total = Counting.total + x
+        return Counting.total
+
+    def forward(self, x):
+        type(self).calls += 1
+        return x * self.calls
+
+
+def test_a_class_attribute_is_state_if_a_tensor_and_else_refused(tmp_path):
+    model = Counting()
+    assert counts(verified(built(model, model.step), tmp_path)) == [1, 2, 3]
+    with pytest.raises(multientry.Error, match=r"changes Counting\.calls, which is not a tensor"):
+        built(module(inner=model), calls_inner).export()
+    assert (Counting.calls, Counting.total.tolist()) == (0, [0, 0])
+
+
+def calls_inner(s, x):
+    return s.inner(x)
+
+
+def grows(s, x):
+    s.first = [*s.first, x]
+
+
+def takes_the_others_list(s, x):
+    s.first = s.second
+
+
+def gives_both_one_list(s, x):
+    s.first = s.second = [x + 1]
+
+
+def leaves_a_second_name_behind(s, x):
+    s.third = [x + 1]
+
+
+@pytest.mark.parametrize(
+    "step", [grows, takes_the_others_list, gives_both_one_list, leaves_a_second_name_behind]
+)
+def test_a_new_list_that_changes_what_the_names_reach_is_refused(step):
+    third = [torch.zeros(2)]
+    model = module(first=[torch.zeros(2)], second=[torch.zeros(2)], third=third, fourth=third)
+    with pytest.raises(multientry.Error, match="which is not a tensor at export"):
+        built(model, step).export()
+
+
+def test_only_tensors_that_are_the_models_or_are_read_count_as_its_weights(tmp_path, monkeypatch):
+    def step(s, x):
+        return x + s.table if s.training else x * table
+
+    def digest(training):
+        built(module(table=torch.ones(2)).train(training), step).export().save(tmp_path / "a.pte")
+        return multientry.load(tmp_path / "a.pte").snapshot().weights
+
+    unread, read = digest(True), digest(False)
+    monkeypatch.setitem(globals(), "table", torch.zeros(2))
+    assert digest(True) == unread
+    assert digest(False) != read
