@@ -64,6 +64,8 @@ class Attributes:
         for function in self._functions:
             self._walk("self.", getattr(function, "__self__", None))
             self._walk_code(getattr(function, "__func__", function))
+        for name, generator in containers.DEFAULT_GENERATORS.items():
+            self._walk(f"the state of {name}.", generator)
         done: set[Any] = set()
         while pending := [code for code in self._code if code not in done]:
             done.update(pending)

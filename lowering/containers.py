@@ -2,11 +2,13 @@
 
 import dis
 import inspect
+import pickle
+import random
 import sys
-import sysconfig
 import types
 from collections import deque
 from collections.abc import Iterator
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -14,7 +16,10 @@ from attrs import frozen
 from torch import nn
 
 REGISTRIES = ("_parameters", "_buffers", "_modules")
-_INSTALLED = tuple(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib"))
+_GENERATORS = random.Random | np.random.RandomState | np.random.BitGenerator
+# These are behind the functions of `random` and of `numpy.random`.
+DEFAULT_GENERATORS = {"random": random._inst, "numpy.random": np.random.mtrand._rand}
+_INSTALLED = {"site-packages", "dist-packages"}
 
 
 @frozen(eq=False)
@@ -37,6 +42,10 @@ def containers_of(item: Any) -> list[Any]:
         return [*(vars(item)[registry] for registry in REGISTRIES), vars(item)]
     if isinstance(item, dict | list | tuple | deque | set | types.CellType | np.ndarray | Variable):
         return [item]
+    if isinstance(item, np.random.Generator):
+        return [item.bit_generator]
+    if isinstance(item, _GENERATORS) and not isinstance(item, random.SystemRandom):
+        return [item]
     if isinstance(item, type):
         return [item] if is_users(item) else []
     if _is_foreign(type(item)) and not isinstance(item, types.SimpleNamespace):
@@ -53,9 +62,8 @@ def containers_of(item: Any) -> list[Any]:
 
 def is_users(code: Any) -> bool:
     """Whether a function, class or module is from no installed library, whose caches may change."""
-    module = code if inspect.ismodule(code) else sys.modules.get(code.__module__)
-    path = getattr(module, "__file__", None) or ""
-    return not (path.startswith(_INSTALLED) or _is_foreign(code))
+    path = getattr(sys.modules.get(_module_name(code)), "__file__", None) or ""
+    return _INSTALLED.isdisjoint(PurePath(path).parts) and not _is_foreign(code)
 
 
 def variables_of(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
@@ -71,7 +79,7 @@ def variables_of(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
 
 
 def is_single(container: Any) -> bool:
-    return isinstance(container, types.CellType | Variable | np.ndarray | set)
+    return isinstance(container, types.CellType | Variable | np.ndarray | set | _GENERATORS)
 
 
 def entries(container: Any) -> dict[Any, Any]:
@@ -92,6 +100,8 @@ def entries(container: Any) -> dict[Any, Any]:
             return {0: container.tobytes()}
         case set():
             return {0: frozenset(container)}
+    if isinstance(container, _GENERATORS):
+        return {0: pickle.dumps(container.__getstate__())}
     return dict(enumerate(container))
 
 
@@ -110,6 +120,8 @@ def put(container: Any, key: Any, value: Any) -> None:
         case set():
             container.clear()
             container.update(value)
+        case _ if isinstance(container, _GENERATORS):
+            container.__setstate__(pickle.loads(value))  # type: ignore[union-attr]
         case _:
             container[key] = value
 
@@ -135,9 +147,12 @@ def refill(container: Any, before: dict[Any, Any]) -> None:
 
 
 def _is_foreign(code: Any) -> bool:
-    module = code.__name__ if inspect.ismodule(code) else code.__module__ or ""
-    library = module.partition(".")[0]
+    library = _module_name(code).partition(".")[0]
     return library in sys.stdlib_module_names or library in ("torch", "multientry")
+
+
+def _module_name(code: Any) -> str:
+    return str(code.__name__ if inspect.ismodule(code) else code.__module__)
 
 
 def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:

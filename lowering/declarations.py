@@ -136,6 +136,11 @@ class Declarations:
             raise Error(
                 f"Builder got a {type(self.model).__name__}. Pass an nn.Module, or nothing."
             )
+        for name, module in self.model.named_modules():
+            if isinstance(module, torch.jit.ScriptModule):
+                raise Error(f"{name or 'The model'} is TorchScript. Pass the Python module.")
+        if any(map(nn.parameter.is_lazy, (*self.model.parameters(), *self.model.buffers()))):
+            raise Error("The model has a lazy layer with no weights yet. Call the model once.")
         _check_names("method", [entry.name for entry in self.entry_points], limits.METHODS)
         _check_names("buffer", [buffer.name for buffer in self.buffers], limits.BUFFERS)
 

@@ -21,6 +21,8 @@ def plain(number: Any) -> Any:
         number = number.node.expr
     if not isinstance(number, sympy.Basic) or number.free_symbols:
         return number
+    if not number.is_Atom:  # PyTorch leaves some of its expressions unevaluated.
+        number = number.doit()
     if isinstance(number, sympy.logic.boolalg.BooleanAtom):
         return bool(number)
     return int(number) if number.is_Integer else float(number)

@@ -107,7 +107,7 @@ def _check(name: str, old: torch.Tensor | None, new: Any) -> None:
         raise BadAssignment(
             name,
             f"It changes {name}, which is not a tensor at export, so the file cannot keep it.\n"
-            "Make it a buffer with an initial value, and write to that.",
+            "Make it a buffer with an initial value and write to that, or pass its values in.",
         )
     if isinstance(new, torch.Tensor) and (new.dtype, shape_of(new.shape)) == (old.dtype, old.shape):
         return

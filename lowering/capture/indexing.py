@@ -9,6 +9,7 @@ from torch._prims_common import canonicalize_dim
 from torch.fx.experimental.symbolic_shapes import statically_known_true as certain
 from torch.utils._sympy.functions import Max
 
+from multientry.lowering.capture.integers import holds_positions
 from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.capture.regions import Selection, gather, scatter
 from multientry.lowering.capture.rules import RULES, rule
@@ -26,6 +27,8 @@ def checked(writer: Writer, index: Value, size: Number, wraps: bool) -> Value:
     """`index` as positions from 0, after a check that eager would accept it."""
     if index.dtype not in (torch.int64, torch.int32):
         raise IndexError(f"an index must be an integer tensor, not {index.dtype}")
+    if holds_positions(writer, index, size):
+        return index
     index = writer.cast(index, torch.int64)
     check = Check(f"an index is out of range for {describe_dimension(size)}", writer.line)
     if not writer.ranges.at_most(1, size):

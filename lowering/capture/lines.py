@@ -56,10 +56,12 @@ class _Found(BaseException):
     pass
 
 
+def is_users_module(name: str | None) -> bool:
+    return not name or (name.partition(".")[0] not in _LIBRARIES and not name.startswith(_OURS))
+
+
 def _is_users(frame: FrameType) -> bool:
-    module = frame.f_globals.get("__name__") or ""
-    package = module.partition(".")[0]
-    return package not in _LIBRARIES and not module.startswith(_OURS)
+    return is_users_module(frame.f_globals.get("__name__"))
 
 
 def _innermost(frames: Iterable[tuple[FrameType, int]]) -> tuple[str, int]:

@@ -102,8 +102,8 @@ def _pieces(
                     f"{name} takes a path in Python that holds only if {fact}, and dynamic_shapes "
                     "allows too many other cases.",
                     branch.line,
-                    "Narrow the Dim or derive it from another, or use torch.cond or "
-                    "torch.while_loop.",
+                    "Write x.shape[0] for len(x), and torch.sym_sqrt or a tensor for math's "
+                    "functions. Else narrow the Dim or derive it from another, or use torch.cond.",
                 ) from None
         except Untie:
             raise

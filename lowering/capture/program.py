@@ -7,6 +7,7 @@ from attrs import frozen
 
 from multientry.lowering.attributes import Attributes
 from multientry.lowering.capture.assignments import Untie
+from multientry.lowering.capture.caches import Caches
 from multientry.lowering.capture.dimensions import dynamic_sizes
 from multientry.lowering.capture.join import Entry, join
 from multientry.lowering.capture.method import Captured, capture_method
@@ -73,11 +74,11 @@ def _capture_all(
     report: Callable[[str, str], None],
 ) -> list[Captured]:
     """Code may branch on a tensor of the model, as long as no method turns out to write it."""
-    state = {sources.named(name).source for name in declared}
+    state, caches = {sources.named(name).source for name in declared}, Caches()
 
     def run(method: MethodDeclaration) -> Captured:
         report("capture", method.name)
-        setting = (method, dynamic_sizes(method), declarations.model, attributes, sources)
+        setting = (method, dynamic_sizes(method), declarations.model, attributes, sources, caches)
         try:
             return capture_method(Subject(*setting, lambda source: True))
         except Error:

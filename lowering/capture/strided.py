@@ -1,6 +1,8 @@
 """Writing to a strided view, in long runs and with little scratch."""
 
+import functools
 import math
+from collections.abc import Callable
 
 import sympy
 import torch
@@ -8,7 +10,7 @@ from torch.utils._sympy.functions import Min
 
 from multientry.lowering.capture.regions import Selection, scatter
 from multientry.lowering.graph import Op, Value
-from multientry.lowering.sizes import Number, plain, quotient
+from multientry.lowering.sizes import Number, equal, plain, quotient
 from multientry.lowering.strides import Axis, merged
 from multientry.lowering.writer import Writer
 
@@ -28,31 +30,44 @@ def write_strided(
     shape = tuple(size for size, _ in axes)
     update = writer.view(update, shape)
     largest = writer.ranges.largest(shape)
-    if math.prod(largest) <= _PIECE or not (is_fill or _is_repeated(writer, update)):
+    if math.prod(largest) <= _PIECE or (repeats := _repeats(writer, update)) is None:
         axes = _in_runs(merged(axes), offset, base.numel)
         update = writer.view(update, [size for size, _ in axes])
         return scatter(writer, base, Selection(tuple(axes), offset), update)
 
-    (size, stride), step = axes[0], max(_PIECE // math.prod(largest[1:]), 1)
+    dim, piece = repeats
+    (size, stride), step = axes[dim], max(_PIECE * largest[dim] // math.prod(largest), 1)
 
     def write_piece(version: Value, turn: Number) -> Value:
         count = step
         if not isinstance(size, int) or size % step:
             count = 1 if step == 1 else writer.let(Min(step, size - turn * step), 1, step)
-        # Every piece is the same, as the update repeats along this axis.
-        piece = writer.narrow(update, 0, 0, count)
         start = plain(offset + turn * step * stride)
-        return write_strided(writer, version, [(count, stride), *axes[1:]], start, piece)
+        part = [*axes[:dim], (count, stride), *axes[dim + 1 :]]
+        return write_strided(writer, version, part, start, piece(count))
 
     return writer.repeat(size, step, base, write_piece)
 
 
-def _is_repeated(writer: Writer, update: Value) -> bool:
-    """Whether the update is the same all along its first dimension."""
-    take = writer.producer(writer.unviewed(update), Op.TAKE)
-    if take is None or take.args[2][0] != 0:
-        return False
-    return quotient(take.args[1][0], update.shape[0]) is not None
+def _repeats(writer: Writer, update: Value) -> tuple[int, Callable[[Number], Value]] | None:
+    """The first dimension all along which the update is the same, and a maker of shorter ones."""
+    source = writer.unviewed(update)
+    if fill := writer.producer(source, aten.full.default):
+        return 0, lambda count: writer.full((count, *update.shape[1:]), fill.args[1], update.dtype)
+    take = writer.producer(source, Op.TAKE)
+    if take is None:
+        return None
+    base, sizes, strides, offset = take.args
+
+    def shortened(axis: int, rest: Number, count: Number) -> Value:
+        return writer.take(base, (*sizes[:axis], count * rest, *sizes[axis + 1 :]), strides, offset)
+
+    for dim, size in enumerate(update.shape):
+        for axis, stride in enumerate(strides):
+            starts_here = equal(math.prod(sizes[:axis]), math.prod(update.shape[:dim]))
+            if stride == 0 and starts_here and (rest := quotient(sizes[axis], size)) is not None:
+                return dim, functools.partial(shortened, axis, rest)
+    return None
 
 
 def _in_runs(axes: list[Axis], offset: Number, numel: Number) -> list[Axis]:

@@ -1,6 +1,7 @@
 """One run of a method on fake tensors, for one range of its dynamic sizes."""
 
 import copy
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -8,9 +9,11 @@ import sympy
 import torch
 from attrs import frozen
 from torch import nn
+from torch._subclasses.fake_tensor import FakeTensor
 
 from multientry.lowering.attributes import Attributes
 from multientry.lowering.capture.assignments import Assignments, apply_assignments
+from multientry.lowering.capture.caches import Caches
 from multientry.lowering.capture.dimensions import Dimension, Scaled
 from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.capture.reshapes import Reshapes
@@ -37,6 +40,7 @@ class Subject:
     model: nn.Module
     attributes: Attributes
     sources: Sources
+    caches: Caches
     may_be_state: Callable[[Value], bool]
 
 
@@ -117,11 +121,14 @@ def trace(subject: Subject, box: Box, fixed: Mapping[int, Any], first_symbol: in
         raise BranchOnDimensions(branch, by_symbol) from None
     finally:
         subject.attributes.restore()
+        subject.caches.forget_new()
 
     if list(map(id, flatten(arguments))) != list(map(id, flatten(given))):
         raise Error("It changes a list or dict that it was passed.\nReturn the new items instead.")
     if any(recorder.view_of(stand_ins[position]) != view for position, view in starts.items()):
         raise Error("It changes the shape of an argument in place.\nWork on a view of it.")
+    if any(isinstance(leaf, str) and _shows_a_symbol(leaf, symbols) for leaf in flatten(result)):
+        raise Error("It returns text made from a value that varies.\nReturn the value itself.")
     spec = describe(result, "Its result", lambda tensor: ())
     results = [recorder.read(x) if torch.is_tensor(x) else plain(x) for x in flatten(result)]
     memories = {view.memory: inputs[position] for position, view in starts.items()}
@@ -152,6 +159,11 @@ def trace(subject: Subject, box: Box, fixed: Mapping[int, Any], first_symbol: in
         assumed,
         log_for,
     )
+
+
+def _shows_a_symbol(text: str, symbols: Symbols) -> bool:
+    names = {FakeTensor.__name__, *map(str, symbols.var_to_range)}
+    return not names.isdisjoint(re.findall(r"[a-z]+\d+|\w+Tensor", text))
 
 
 def _size(symbols: Symbols, dimension: Dimension, low: int, high: Any) -> Any:

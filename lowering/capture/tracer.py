@@ -51,7 +51,8 @@ from multientry.state.errors import Error
 
 aten = torch.ops.aten
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-_LEAVES_THE_GRAPH = (Tensor.numpy, Tensor.__array__, Tensor.data_ptr, Tensor.backward)
+_LEAVES_THE_GRAPH = (Tensor.numpy, Tensor.__array__, Tensor.data_ptr)
+_DIFFERENTIATES = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 
 
 @contextmanager
@@ -128,6 +129,8 @@ class _Functions(TorchFunctionMode):
             return self._repoint(*args)
         if func in _LEAVES_THE_GRAPH:
             raise Error(f"It calls Tensor.{func.__name__}.\nStay with operators on tensors.")
+        if func in _DIFFERENTIATES:
+            raise Error("It takes a gradient with autograd.\nWrite the gradient's formula out.")
         originals: dict[int, Tensor] = {}
         fakes: list[Tensor] = []
 
@@ -199,6 +202,8 @@ def _call(func: Any, args: Any, kwargs: Any) -> Any:
     # As operators these have to give a real bool, and not one that is known only at run time.
     if func in (torch.equal, Tensor.equal):
         return args[0].shape == args[1].shape and torch.eq(*args).all().item()
+    if func is Tensor.tolist:
+        return args[0].tolist()
     if func in (torch.allclose, Tensor.allclose):
         return torch.isclose(*args, **kwargs).all().item()
     if func in (torch.tensor, torch.as_tensor, Tensor.new_tensor) and args:

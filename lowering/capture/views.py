@@ -9,6 +9,7 @@ from torch._prims_common import canonicalize_dim
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.fx.experimental.symbolic_shapes import statically_known_true as certain
 
+from multientry.lowering.capture.integers import distance, span_bounds
 from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.capture.rules import rule
 from multientry.lowering.sizes import dense_strides, equal, plain, quotient, shape_of
@@ -51,12 +52,12 @@ def slice_(recorder: Recorder, x: Tensor, dim: int, start: Any, end: Any, step: 
     size, ranges = x.shape[dim], recorder.writer.ranges
     require(recorder, step > 0, "a slice's step must be positive")
     start = 0 if start is None else start
-    end = size if end is None or certain(end >= 2**62) else end
+    end = size if end is None or certain(end >= 2**62) else start + distance(recorder, start, end)
     first = _clamped(_from_the_end(start, size), 0, size)
     span = _clamped(_from_the_end(end, size), first, size) - first
     if has_free_unbacked_symbols(span):
         # Scratch is planned for the longest that a slice can be, which the clamping hides.
-        low, longest = ranges.bounds(plain(end - start))
+        low, longest = span_bounds(ranges, plain(start), plain(end))
         longest = min(longest, ranges.upper(size)) if low >= 0 else ranges.upper(size)
         if plain(span) != plain(end - start) or ranges.upper(span) > longest:
             span = recorder.let(span, 0, longest)

@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 from attrs import Factory, frozen
+from torch import nn
+from transformers.pytorch_utils import Conv1D
 
 from multientry.recipes.common import working_copy
 from multientry.state.errors import Error
@@ -96,10 +98,19 @@ def prepared(model: Any, max_length: int) -> Any:
             module.config._experts_implementation = "batched_mm"
             module.config.output_attentions = module.config.output_hidden_states = False
             module.config.return_dict = True
-    for name, module in model.named_modules():
+    for name, module in list(model.named_modules()):
+        if type(module) is Conv1D:
+            model.set_submodule(name, _as_linear(module))
         if hasattr(module, "rope_type") and hasattr(module, "original_max_seq_len"):
             _fix_frequencies(name, module, max_length)
     return model
+
+
+def _as_linear(layer: Any) -> nn.Linear:
+    """This is transformers' linear layer with a transposed weight, which `quantize` passes over."""
+    linear = nn.Linear(len(layer.weight), layer.nf, device="meta")
+    linear.weight, linear.bias = nn.Parameter(layer.weight.T.contiguous(), False), layer.bias
+    return linear.eval()
 
 
 def _fix_frequencies(name: str, rotary: Any, max_length: int) -> None:

@@ -1,5 +1,6 @@
 """The declared methods run in eager PyTorch, on copies of the model's tensors."""
 
+import contextlib
 import copy
 from collections import Counter
 from collections.abc import Mapping
@@ -7,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from multientry.lowering.attributes import Attributes, select
 from multientry.lowering.declarations import ConstantDeclaration, Declarations, MethodDeclaration
@@ -29,8 +31,10 @@ class Eager:
         self._entries = {entry.name: entry for entry in declarations.entry_points}
         self._initial = {b.name: attributes.tensors[b.name] for b in manifest.buffers}
         self._quantized: dict[str, Tensor] = {}
+        self._mode: Any = contextlib.nullcontext()
         if manifest.quantize:
-            self._quantized = quantized_weights(attributes, list(self._initial), manifest.quantize)
+            self._mode = _Quantized(quantized_weights(attributes, self._initial, manifest.quantize))
+            self._quantized = self._mode.rounded
         taken = self._initial.keys() | self._quantized.keys()
         self._originals = {n: t for n, t in attributes.tensors.items() if n not in taken}
         self._copy_weights()
@@ -71,7 +75,8 @@ class Eager:
             return entry.value
         if isinstance(entry, MethodDeclaration):
             first = (self._model,) if entry.takes_model else ()
-            return entry.function(*first, *args, **kwargs)
+            with self._mode:
+                return entry.function(*first, *args, **kwargs)
         return self.restart() if entry.only is None else self._reset(entry.only)
 
     def _current(self) -> dict[str, Any]:
@@ -90,6 +95,22 @@ class Eager:
     def _copy_weights(self) -> None:
         self._weights = _copies(self._originals)
         self._versions = {name: tensor._version for name, tensor in self._weights.items()}
+
+
+class _Quantized(TorchFunctionMode):
+    """Gives linear layers torchao's tensors. Those lack most other operators, so the model holds
+    plain ones with the `rounded` values."""
+
+    def __init__(self, weights: dict[str, Any]) -> None:
+        super().__init__()
+        plain = {id(weight): weight.dequantize() for weight in weights.values()}
+        self.rounded = {name: plain[id(weight)] for name, weight in weights.items()}
+        self._weights = {id(self.rounded[name]): weight for name, weight in weights.items()}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is nn.functional.linear:
+            args = [*args[:1], *(self._weights.get(id(arg), arg) for arg in args[1:])]
+        return func(*args, **kwargs or {})
 
 
 def _copies(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -1,10 +1,13 @@
 """State is found wherever Python can keep it, and export leaves each such place as it was."""
 
 import dataclasses
+import functools
+import random
 import types
 from collections import namedtuple
 
 import attrs
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -171,3 +174,42 @@ def test_only_tensors_that_are_the_models_or_are_read_count_as_its_weights(tmp_p
     monkeypatch.setitem(globals(), "table", torch.zeros(2))
     assert digest(True) == unread
     assert digest(False) != read
+
+
+@functools.cache
+def ramp(count):
+    return torch.arange(count) * 0.5
+
+
+def test_no_fake_tensor_stays_in_a_functions_cache(tmp_path):
+    def step(s, x):
+        return x + ramp(2)
+
+    def again(s, x):
+        return x * ramp(2)
+
+    verified(built(module(), step, again), tmp_path)
+    assert (type(ramp(2)), ramp(2).tolist()) == (torch.Tensor, [0, 0.5])
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda s: random.random(),
+        lambda s: np.random.rand(),
+        lambda s: s.ours.random(),
+        lambda s: s.numpys.random(),
+    ],
+)
+def test_a_random_number_from_python_is_refused_and_not_drawn(draw):
+    def step(s, x):
+        return x * draw(s)
+
+    def model():
+        random.seed(0), np.random.seed(0)
+        return module(ours=random.Random(1), numpys=np.random.default_rng(2))
+
+    first, fresh = draw(model()), model()
+    with pytest.raises(multientry.Error, match=r"step changes(.|\n)*pass its values in"):
+        built(fresh, step).export()
+    assert draw(fresh) == first

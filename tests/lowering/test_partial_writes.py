@@ -26,6 +26,10 @@ def run_time_slice(s, p, x):
     s.cache[:, :, start : start + 1] = x
 
 
+def slice_between_tensors(s, p, x):
+    s.cache[:, :, p : p + x.shape[2]] = x
+
+
 def fixed_slice(s, p, x):
     s.cache[:, :, 5:6] = x
 
@@ -115,6 +119,7 @@ AT_ANY_POSITION = [
     subscript,
     scalar_subscript,
     run_time_slice,
+    slice_between_tensors,
     narrow,
     select,
     several_indices,
@@ -132,6 +137,7 @@ AT_ANY_POSITION = [
     under_two_conditions,
     after_moving_the_cursor,
 ]
+CLAMPED = [run_time_slice, slice_between_tensors]
 SPELLINGS = [*AT_ANY_POSITION, fixed_slice, add_to_slice, under_a_condition]
 
 
@@ -156,7 +162,7 @@ def test_a_row_costs_a_row(write, backend, state):
     assert cost.scratch <= 16 * ROW
 
 
-@pytest.mark.parametrize("write", sorted({*AT_ANY_POSITION} - {run_time_slice}, key=str))
+@pytest.mark.parametrize("write", [write for write in AT_ANY_POSITION if write not in CLAMPED])
 def test_one_past_the_end_of_a_head_is_refused_before_any_write(write):
     pair = twins(write, 8)
     pair.refuse("write", torch.tensor([8]), row())
@@ -240,6 +246,8 @@ def test_a_delegate_reads_state_where_it_lies(state):
         lambda s, p: s.cache[:, :, 100:].fill_(3).dim(),
         lambda s, p: s.cache[:, :, p:].zero_().dim(),
         lambda s, p: s.cache[:, :, 1:].copy_(s.cache[0, 0, 0] * p).dim(),
+        lambda s, p: s.cache[:, :, p // 2 : p].copy_(s.cache[:, :, :1] + 1).dim(),
+        lambda s, p: s.cache[..., 1:].copy_(s.cache[:, :, :1, 1:] * p).dim(),
         lambda s, p: s.cache.view(-1)[p : 100_000 + p].fill_(p).dim(),
         lambda s, p: s.cache[:, p % HEADS].fill_(-1).dim(),
     ],
@@ -298,3 +306,84 @@ def test_one_element_of_state_can_be_a_factor_of_a_product(backend):
     pair = Twins(module(cache=torch.randn(3, 4)), backend, write=declared)
     for i in (2, 0, -1):
         pair.call("write", torch.randn(2, 1), i)
+
+
+@pytest.mark.parametrize(
+    "bounds",
+    [
+        lambda s, p, n: (p, p + n),
+        lambda s, p, n: (p - n, p),
+        lambda s, p, n: (p + s.shift, n + p + s.shift),
+        lambda s, p, n: (s.shift.item(), s.shift.add_(n).item()),
+    ],
+)
+def test_a_slice_between_two_tensors_is_planned_for_their_distance(bounds):
+    def read(s, p, x):
+        return s.cache[slice(*bounds(s, p, x.shape[0]))] + 1
+
+    declared = (read, (torch.tensor(4), torch.ones(2)), (None, {0: Dim("n", max=4)}))
+    pair = Twins(module(cache=torch.randn(4096, 8), shift=torch.tensor(3)), read=declared)
+    for position, length in [(9, 4), (1, 3), (-2, 1), (-2, 3), (4094, 4), (5000, 2), (7, 0)]:
+        pair.call("read", torch.tensor(position), torch.ones(length))
+    assert pair.cost("read").scratch < 1024
+
+
+def test_a_distance_that_is_state_is_not_taken_for_a_constant():
+    def read(s, p):
+        return s.cache[p : p + s.width] + 1
+
+    model = module(cache=torch.randn(16), width=torch.tensor(2))
+    pair = Twins(model, read=(read, (torch.tensor(4),)), widen=lambda s: s.width.add_(3))
+    pair.call("widen")
+    assert pair.call("read", torch.tensor(1)).shape == (5,)
+
+
+FINDERS = [
+    lambda scores: scores.topk(2).indices[1:],
+    lambda scores: scores.argmax()[None],
+    lambda scores: scores.min(0, keepdim=True).indices,
+]
+
+
+def routed(find, experts):
+    def step(s, p, x):
+        s.cache[:, :, p] = x
+        return s.experts[find(s.cache[0, 0, p[0], :4])]
+
+    model = module(cache=torch.randn(1, HEADS, 64, WIDTH), experts=torch.randn(experts, 2))
+    return Twins(model, step=(step, (torch.tensor([3]), row())))
+
+
+@pytest.mark.parametrize("find", FINDERS)
+def test_an_index_that_cannot_be_out_of_range_costs_a_write_no_copy(find):
+    pair = routed(find, experts=4)
+    pair.call("step", torch.tensor([5]), row())
+    assert pair.cost("step").copies == ()
+
+
+@pytest.mark.parametrize("find", FINDERS)
+def test_a_position_among_more_scores_than_rows_is_still_checked(find):
+    scores = torch.zeros(1, HEADS, 1, WIDTH)
+    scores[..., :4] = torch.tensor([[9, 0, 1, 5], [0, 1, 2, 3], [3, 2, 1, 0]])[FINDERS.index(find)]
+    routed(find, experts=3).refuse("step", torch.tensor([5]), scores)
+
+
+def test_a_window_that_is_clamped_by_hand_is_planned_for_its_width():
+    def read(s, p):
+        torch._check(p >= 0)
+        return s.cache[max(p - 4, 0) : p].sum(0)
+
+    pair = Twins(module(cache=torch.randn(4096, 8)), read=(read, (9,)))
+    for position in (0, 2, 4, 4096, 4098, 5000):
+        pair.call("read", position)
+    assert pair.cost("read").scratch < 1024
+
+
+def test_a_diagonal_of_a_dynamic_size_is_written():
+    def write(s, x):
+        x.diagonal(-1)[1:].add_(s.gain[: x.diagonal(-1)[1:].shape[0]])
+
+    declared = (write, (torch.ones(2, 4),), ({0: Dim("n", min=1, max=6)},))
+    pair = Twins(module(gain=torch.randn(4)), write=declared)
+    for length in range(1, 7):
+        pair.call("write", torch.randn(length, 4))

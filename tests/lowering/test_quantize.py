@@ -65,6 +65,18 @@ def test_four_bit_weights_give_the_quantised_model_in_eager(tmp_path):
     assert multientry.verify(builder, tmp_path / "model.pte")
 
 
+@pytest.mark.parametrize("scheme", ["int8", "int4"])
+def test_a_weight_that_is_used_outside_its_layer_is_verified_too(scheme, tmp_path):
+    builder = multientry.Builder(nn.TransformerEncoderLayer(32, 2, 64, batch_first=True).eval())
+
+    @builder.method(example=(torch.randn(1, 3, 32),))
+    def step(s, x):
+        return s(x) @ s.linear1.weight.T
+
+    builder.export(quantize=scheme).save(tmp_path / "model.pte")
+    assert multientry.verify(builder, tmp_path / "model.pte", sequences=1).compared["step"] > 1
+
+
 @pytest.mark.parametrize(("scheme", "bytes_each"), [("int8", 1), ("int4", 0.5)])
 def test_a_weight_is_quantised_once_for_all_methods(scheme, bytes_each):
     program = builder_of(Model()).export(quantize=scheme)

@@ -291,3 +291,15 @@ def test_a_default_that_the_file_cannot_take_has_to_be_passed(default, example):
     pair = Twins(module(), step=(lambda s, gain=default: gain * 2, (example,)))
     pair.call("step", example)
     assert "gain:" in repr(pair.session) and "=" not in repr(pair.session)
+
+
+def test_state_can_be_read_as_a_list_of_numbers():
+    def step(s, x):
+        (row, column), _ = s.places.tolist()
+        s.places += 1
+        return x[row, column] + 1
+
+    pair = Twins(module(places=torch.tensor([[0, 1], [2, 3]])), step=(step, (torch.ones(3, 3),)))
+    pair.call("step", torch.randn(3, 3))
+    pair.call("step", torch.randn(3, 3))
+    pair.refuse("step", torch.randn(3, 3))

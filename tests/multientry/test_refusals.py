@@ -55,6 +55,10 @@ def leaves_torch(s, x):
     return x.numpy()
 
 
+def differentiates(s, x):
+    return torch.autograd.grad(x.sum(), x)
+
+
 def draws_noise(s, x):
     return x + torch.randn(4)
 
@@ -79,6 +83,7 @@ def needs_a_kernel(s, x):
         (counts_in_python, "changes calls, which is not a tensor", "s.calls += 1"),
         (branches_on_data, "a value that a tensor holds only at run time", "return x if"),
         (leaves_torch, "Tensor.numpy", "x.numpy()"),
+        (differentiates, "takes a gradient", "autograd.grad"),
         (draws_noise, "random numbers", "torch.randn(4)"),
         (misfits, "fails on its example", "x @ torch.ones"),
         (smears, "has yet to read", "s.total[1:] +="),
@@ -251,3 +256,26 @@ def test_a_save_keeps_a_files_permissions_and_replaces_no_pipe(tmp_path):
     with pytest.raises(multientry.Error, match="a device or a pipe"):
         program.save(pipe)
     assert pipe.is_fifo()
+
+
+@pytest.mark.parametrize(
+    "text", [lambda x: f"{x.shape[0]} rows", lambda x: f"{x.sum().item()}", str]
+)
+def test_text_that_shows_a_value_known_only_at_run_time(text):
+    found = refusal(
+        lambda s, x: text(x), (torch.ones(2),), name="step", dynamic_shapes=({0: Dim("n", max=4)},)
+    )
+    assert found.startswith("step returns text made from a value that varies.")
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("layer", "message"),
+    [
+        (lambda: torch.jit.script(nn.Linear(2, 2)), "inner is TorchScript"),
+        (lambda: nn.LazyLinear(2), "a lazy layer"),
+    ],
+)
+def test_a_layer_that_has_no_python_or_no_weights(layer, message):
+    with pytest.raises(multientry.Error, match=message):
+        multientry.Builder(module(inner=layer()))

@@ -161,12 +161,12 @@ def exported(model, examples, path, backend, state):
 
 
 def sharing_changes(model, name, args):
-    """Whether a call assigns a buffer that shares memory with another, before or after."""
+    """Whether a call assigns a buffer that repeats elements, or shares memory before or after."""
     model, args = copy.deepcopy((model, args))
     before = buffers(model)
     getattr(model, name)(*args)
     after = buffers(model)
-    return any(
+    return any(len(_addresses(x).unique()) < x.numel() for x in after.values()) or any(
         before[one] is not after[one] and _same_memory(state[one], state[other])
         for state in (before, after)
         for one, other in itertools.permutations(state, 2)

@@ -208,3 +208,14 @@ def test_a_bad_prompt_is_refused_whole(session, prompt, message):
     with pytest.raises(multientry.Error, match=message):
         recipes.generate(session, prompt)
     assert session.position() == 0
+
+
+def test_every_large_weight_of_gpt2_is_quantised():
+    program = recipes.causal_lm(tiny("gpt2"), max_length=16).export(quantize="int8")
+    layers = [c for c in program.constants if any(".c_" in name for name in c.names)]
+    assert {c.dtype for c in layers if c.names[0].endswith("weight")} == {"int8"}
+
+
+def test_a_choice_of_experts_costs_no_copy_of_the_cache():
+    costs = recipes.causal_lm(tiny("mixtral"), max_length=32, chunk=4).export().costs
+    assert costs["step"].copies == costs["prefill"].copies == ()
