@@ -11,7 +11,7 @@ from multientry.lowering.capture.join import Entry
 from multientry.lowering.capture.regions import Selection, scatter
 from multientry.lowering.constants import raw_bytes
 from multientry.lowering.declarations import ConstantDeclaration, ResetDeclaration
-from multientry.lowering.graph import Block, Function, Op, Value
+from multientry.lowering.graph import Body, Function, Op, Value
 from multientry.lowering.kernels import ORDINARY_DTYPES
 from multientry.lowering.layout import MARKER, Layout
 from multientry.lowering.sizes import Ranges
@@ -95,5 +95,5 @@ def _entry(
     results: Sequence[Any] = (),
     spec: Spec | None = None,
 ) -> Entry:
-    function = Function(name, Block(tuple(writer.nodes), tuple(results)), writer.ranges)
+    function = Function(name, Body(tuple(writer.nodes), tuple(results)), writer.ranges)
     return Entry(function, Signature((), spec or LiteralSpec(None)), role, doc)

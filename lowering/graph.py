@@ -69,7 +69,7 @@ class Node:
     args: tuple[Any, ...]
     results: tuple[Any, ...] = ()
     line: str = ""
-    blocks: tuple["Block", ...] = ()
+    blocks: tuple["Body", ...] = ()
     overwrites: tuple[int, ...] = ()
     check: Check | None = None
     turns: int = 1
@@ -97,7 +97,7 @@ class Node:
 
 
 @frozen(eq=False)
-class Block:
+class Body:
     nodes: tuple[Node, ...]
     results: tuple[Any, ...] = ()
     parameters: tuple[Value, ...] = ()
@@ -113,7 +113,7 @@ class Function:
     """One method. The parameters of its body are the user's arguments."""
 
     name: str
-    body: Block
+    body: Body
     ranges: Ranges
 
 
@@ -154,14 +154,14 @@ def map_values(function: Callable[[Value], Any], arg: Any) -> Any:
     return tuple(map_values(function, item) for item in arg) if isinstance(arg, tuple) else arg
 
 
-def walk(block: Block) -> Iterator[Node]:
+def walk(block: Body) -> Iterator[Node]:
     for node in block.nodes:
         yield node
         for inner in node.blocks:
             yield from walk(inner)
 
 
-def view_roots(block: Block) -> Callable[[Any], Any]:
+def view_roots(block: Body) -> Callable[[Any], Any]:
     """A function from a view to the value that it shows, and from anything else to itself."""
     roots: dict[Value, Value] = {}
     for node in walk(block):
@@ -177,7 +177,7 @@ def is_pointwise(node: Node) -> bool:
     )
 
 
-def pruned(block: Block) -> Block:
+def pruned(block: Body) -> Body:
     """The block without the nodes that no result, store or check needs."""
     needed = set(operands(block.results))
     kept: list[Node] = []

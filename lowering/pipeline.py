@@ -11,7 +11,7 @@ from multientry.lowering.attention import lower_attention
 from multientry.lowering.attributes import borrowed
 from multientry.lowering.audit import audit
 from multientry.lowering.capture.join import Entry
-from multientry.lowering.capture.program import Capture, capture
+from multientry.lowering.capture.program import CapturedProgram, capture
 from multientry.lowering.constants import fold, weights_digest
 from multientry.lowering.declarations import ConstantDeclaration, Declarations, ResetDeclaration
 from multientry.lowering.emit.container import assemble
@@ -38,7 +38,7 @@ from multientry.lowering.writes.placement import place
 from multientry.state.errors import Error
 from multientry.state.manifest import FORMAT_VERSION, Manifest, Method
 
-Report = Callable[[str, str], None]
+Progress = Callable[[str, str], None]
 
 
 @frozen(eq=False)
@@ -50,11 +50,11 @@ class _Shared:
     quantized: dict[Value, Quantized]
     folded: dict[Any, Any]
     segments: Segments
-    report: Report
+    report: Progress
 
 
 def lower(
-    declarations: Declarations, options: Options, report: Report
+    declarations: Declarations, options: Options, report: Progress
 ) -> tuple[Manifest, tuple[bytes, ...]]:
     if not declarations.entry_points:
         raise Error("The builder has no method to export. Add one with builder.method(...).")
@@ -90,7 +90,7 @@ def lower(
     return manifest, parts
 
 
-def _entries(declarations: Declarations, captured: Capture, layout: Layout) -> list[Entry]:
+def _entries(declarations: Declarations, captured: CapturedProgram, layout: Layout) -> list[Entry]:
     """Every method, with state as an input that nothing can take for a constant."""
     state = dict(zip(layout.sources, layout.values, strict=True))
     traced, entries = iter(captured.entries), []
@@ -113,7 +113,8 @@ def _optimised(function: Function, shared: _Shared) -> Function:
     function = fold(function, shared.folded)
     function = skip_empty_products(function)
     shared.report("partition", function.name)
-    function = partition(schedule(function), shared.options)
+    function = schedule(function)
+    function = partition(function, shared.options)
     return fold(pools_as_kernels(products_as_kernels(function)), shared.folded)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from attrs import frozen
 
-from multientry.lowering.graph import Block, Op, Value, values, walk
+from multientry.lowering.graph import Body, Op, Value, values, walk
 from multientry.lowering.layout import aligned
 from multientry.lowering.writes.placement import Placed
 from multientry.state.layout import ALIGNMENT, OVERREAD
@@ -59,7 +59,7 @@ def _lives(placed: Placed) -> dict[Value, tuple[int, int]]:
         for owner in map(placed.owner, tensors):
             lives[owner] = (lives.get(owner, (clock,))[0], clock)
 
-    def visit(block: Block) -> None:
+    def visit(block: Body) -> None:
         for node in block.nodes:
             use(values((node.args, node.results)))
             start = clock

@@ -13,7 +13,7 @@ from attrs import evolve, frozen
 from torch import nn
 
 from multientry.lowering.attributes import Attributes
-from multientry.lowering.capture.program import Capture
+from multientry.lowering.capture.program import CapturedProgram
 from multientry.lowering.graph import Function, Node, Op, Value, pruned
 from multientry.lowering.writer import Writer, constant, rewrite
 from multientry.state.errors import Error
@@ -58,7 +58,7 @@ def quantized_weights(
 
 
 def quantized_sources(
-    attributes: Attributes, captured: Capture, scheme: str | None
+    attributes: Attributes, captured: CapturedProgram, scheme: str | None
 ) -> dict[Value, Quantized]:
     if scheme is None:
         return {}

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from attrs import evolve
 
-from multientry.lowering.graph import Block, Function, Node, Op, Value, pruned
+from multientry.lowering.graph import Body, Function, Node, Op, Value, pruned
 from multientry.lowering.writes.wishes import Wishes
 
 
@@ -18,7 +18,7 @@ def schedule(function: Function) -> Function:
     return evolve(function, body=_ordered(body, Wishes(body)))
 
 
-def _checks_apart(block: Block) -> Block:
+def _checks_apart(block: Body) -> Body:
     """Splits a branch into its checks and its work, if a write would else come before a check."""
     last = next((node for node in reversed(block.nodes) if node.has_check()), None)
     nodes: list[Node] = []
@@ -34,14 +34,14 @@ def _checks_apart(block: Block) -> Block:
     return evolve(block, nodes=tuple(nodes))
 
 
-def _unchecked(block: Block) -> Block:
+def _unchecked(block: Body) -> Body:
     kept = (node for node in block.nodes if node.check is None)
     return evolve(
         block, nodes=tuple(evolve(n, blocks=tuple(map(_unchecked, n.blocks))) for n in kept)
     )
 
 
-def _ordered(block: Block, wishes: Wishes) -> Block:
+def _ordered(block: Body, wishes: Wishes) -> Body:
     nodes = [evolve(n, blocks=tuple(_ordered(b, wishes) for b in n.blocks)) for n in block.nodes]
     return evolve(block, nodes=tuple(nodes[index] for index in _order(nodes, wishes)))
 

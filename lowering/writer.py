@@ -10,7 +10,7 @@ import sympy
 import torch
 from attrs import evolve
 
-from multientry.lowering.graph import Block, Function, Node, Op, Value, map_values, values
+from multientry.lowering.graph import Body, Function, Node, Op, Value, map_values, values
 from multientry.lowering.sizes import (
     Number,
     Ranges,
@@ -190,7 +190,7 @@ class Writer:
             made = make(carried, turn)
             again = self.full((), plain((turn + 1) * step < size), torch.bool)
             results = (again, self.full((), turn + 1, torch.int64), made)
-        body = Block(tuple(nodes), results, (counter, carried))
+        body = Body(tuple(nodes), results, (counter, carried))
         start = [self.full((), plain(size > 0), torch.bool), self.full((), 0, torch.int64), first]
         finals = [evolve(counter), evolve(carried)]
         return self.node(Op.LOOP, start, finals, blocks=(body,), turns=turns).results[1]
@@ -201,11 +201,11 @@ class Writer:
         for make in makers:
             with self.block() as nodes:
                 result = make()
-            branches.append(Block(tuple(nodes), (result,)))
+            branches.append(Body(tuple(nodes), (result,)))
         return self.cond(condition, branches, self.ranges.new_symbol)[0]
 
     def cond(
-        self, condition: Any, branches: Sequence[Block], new_size: Callable[..., sympy.Symbol]
+        self, condition: Any, branches: Sequence[Body], new_size: Callable[..., sympy.Symbol]
     ) -> list[Value]:
         """Runs one of two blocks. A size that depends on which becomes a new symbol."""
         inside = {result for block in branches for node in block.nodes for result in node.results}
@@ -241,7 +241,7 @@ def rewrite(
     def rename(arg: Any) -> Any:
         return map_values(lambda value: renamed.get(value, value), arg)
 
-    def run(block: Block) -> Block:
+    def run(block: Body) -> Body:
         with writer.block() as nodes:
             for old in block.nodes:
                 node = evolve(old, args=rename(old.args), blocks=tuple(map(run, old.blocks)))

@@ -71,6 +71,10 @@ class Manifest:
     methods: tuple[Method, ...]
     constants: tuple[Constant, ...]
 
+    def public_methods(self) -> dict[str, Method]:
+        """The user's and `reset_state`."""
+        return {m.name: m for m in self.methods if not m.name.startswith(RESERVED_PREFIX)}
+
     def interface(self) -> str:
         """A digest of all that compiled callers rely on. Weights and backend do not change it."""
         methods = {

@@ -1,5 +1,6 @@
 """What a method takes and returns."""
 
+import inspect
 from collections.abc import Iterator
 from typing import Any, Literal
 
@@ -22,6 +23,13 @@ def dtype_named(name: str) -> torch.dtype:
 
 # A Python number goes into the runtime as a tensor with no dimensions, because the runtime
 # refuses a plain number that differs from the example's. Android cannot make a bool tensor.
+PASSING = {
+    "positional": inspect.Parameter.POSITIONAL_ONLY,
+    "either": inspect.Parameter.POSITIONAL_OR_KEYWORD,
+    "args": inspect.Parameter.VAR_POSITIONAL,
+    "keyword": inspect.Parameter.KEYWORD_ONLY,
+    "kwargs": inspect.Parameter.VAR_KEYWORD,
+}
 NUMBER_DTYPES = {"bool": torch.int64, "int": torch.int64, "float": torch.float64}
 
 
@@ -76,6 +84,11 @@ class GroupSpec:
     keys: tuple[str | int, ...] = ()
     kind: Literal["group"] = "group"
 
+    def steps(self) -> list[str]:
+        """How Python reaches each item."""
+        keys = self.keys or range(len(self.items))
+        return [f".{key}" if self.type == "namedtuple" else f"[{key!r}]" for key in keys]
+
 
 Leaf = TensorSpec | NumberSpec | LiteralSpec
 Spec = TensorSpec | NumberSpec | LiteralSpec | GroupSpec
@@ -120,6 +133,5 @@ def leaves(spec: Spec, path: str) -> Iterator[tuple[str, Leaf]]:
     if not isinstance(spec, GroupSpec):
         yield path, spec
         return
-    for key, item in zip(spec.keys or range(len(spec.items)), spec.items, strict=True):
-        step = f".{key}" if spec.type == "namedtuple" else f"[{key!r}]"
+    for step, item in zip(spec.steps(), spec.items, strict=True):
         yield from leaves(item, path + step)

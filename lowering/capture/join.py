@@ -11,15 +11,16 @@ from attrs import evolve, frozen
 from torch.utils._sympy.functions import FloorDiv
 
 from multientry.lowering.capture.dimensions import Dimension, Scaled
-from multientry.lowering.capture.method import Captured
+from multientry.lowering.capture.method import CapturedMethod
 from multientry.lowering.capture.trace import Box, Trace
-from multientry.lowering.graph import Block, Function, Op, Value, map_values
+from multientry.lowering.graph import Body, Function, Op, Value, map_values
 from multientry.lowering.sizes import Ranges, interval, plain, shape_of
 from multientry.lowering.trees import describe, flatten, map_specs
 from multientry.lowering.writer import Writer
 from multientry.state.errors import Error, explain
 from multientry.state.signature import (
     NUMBER_DTYPES,
+    PASSING,
     Leaf,
     NumberSpec,
     Parameter,
@@ -30,9 +31,7 @@ from multientry.state.signature import (
 )
 
 _DTYPES = NUMBER_DTYPES | {"bool": torch.bool}
-_PASSING: dict[Any, Any] = dict(
-    zip(inspect._ParameterKind, ("positional", "either", "args", "keyword", "kwargs"), strict=True)
-)
+_PASSING: dict[Any, Any] = {kind: name for name, kind in PASSING.items()}
 
 
 @frozen(eq=False)
@@ -45,7 +44,7 @@ class Entry:
     doc: str = ""
 
 
-def join(captured: Captured) -> Entry:
+def join(captured: CapturedMethod) -> Entry:
     method, traces = captured.subject.method, [trace for _, trace in captured.pieces]
     bounds = _bounds(captured)
     ranges = Ranges()
@@ -73,9 +72,10 @@ def join(captured: Captured) -> Entry:
 
     outcome = _choose(writer, captured, sizes, piece)
     results = outcome[: len(outcome) - len(lines)]
-    for (written, writer.line), final in zip(lines.items(), outcome[len(results) :], strict=True):
+    for written, final in zip(lines, outcome[len(results) :], strict=True):
+        writer.line = lines[written]
         writer.node(Op.STORE, [written, final])
-    body = Block(
+    body = Body(
         tuple(writer.nodes), tuple(r for r in results if r is not None), tuple(inputs.values())
     )
     mutated = {position for position, value in inputs.items() if value in lines}
@@ -85,7 +85,7 @@ def join(captured: Captured) -> Entry:
     return Entry(Function(method.name, body, ranges), signature, doc=doc)
 
 
-def _bounds(captured: Captured) -> dict[Dimension, tuple[int, int]]:
+def _bounds(captured: CapturedMethod) -> dict[Dimension, tuple[int, int]]:
     """The values of each dimension that some trace accepts."""
     bounds = {}
     for dimension in captured.pieces[0][0]:
@@ -108,7 +108,9 @@ def _bounds(captured: Captured) -> dict[Dimension, tuple[int, int]]:
     return bounds
 
 
-def _inputs(writer: Writer, captured: Captured, sizes: dict[Dimension, Any]) -> dict[int, Value]:
+def _inputs(
+    writer: Writer, captured: CapturedMethod, sizes: dict[Dimension, Any]
+) -> dict[int, Value]:
     """The method's inputs, and the nodes that read each dimension off them."""
     inputs = {}
     for position, traced in captured.pieces[0][1].inputs.items():
@@ -132,19 +134,19 @@ def _inline(writer: Writer, trace: Trace, inputs: dict[int, Value]) -> tuple[lis
     def rename(arg: Any) -> Any:
         return map_values(lambda value: renamed.get(value, value), arg)
 
-    def copy(block: Block) -> Block:
+    def copy(block: Body) -> Body:
         nodes = (
             evolve(n, args=rename(n.args), blocks=tuple(map(copy, n.blocks))) for n in block.nodes
         )
         return evolve(block, nodes=tuple(nodes), results=rename(block.results))
 
-    for node in copy(Block(tuple(trace.nodes))).nodes:
+    for node in copy(Body(tuple(trace.nodes))).nodes:
         writer.add(node)
     return list(map(rename, trace.results)), rename
 
 
 def _choose(
-    writer: Writer, captured: Captured, sizes: Any, piece: Any, index: int = 0
+    writer: Writer, captured: CapturedMethod, sizes: Any, piece: Any, index: int = 0
 ) -> list[Any]:
     """Runs the first piece from `index` on whose box holds the sizes."""
     inside = _inside(writer.ranges, captured.pieces[index][0], sizes)
@@ -153,7 +155,7 @@ def _choose(
         return piece(index)
     spec = captured.pieces[index][1].spec
     kinds: list[Any] = [leaf for _, leaf in leaves(spec, "")]
-    blocks: list[Block] = []
+    blocks: list[Body] = []
     for run in (lambda: piece(index), lambda: _choose(writer, captured, sizes, piece, index + 1)):
         with writer.block() as nodes:
             outcome = run()
@@ -162,7 +164,7 @@ def _choose(
                 writer.full((), x, _DTYPES[kind.type]) if isinstance(kind, NumberSpec) else x
                 for x, kind in zip(outcome, kinds + [None] * len(outcome), strict=False)
             ]
-        blocks.append(Block(tuple(nodes), tuple(x for x in passed if isinstance(x, Value))))
+        blocks.append(Body(tuple(nodes), tuple(x for x in passed if isinstance(x, Value))))
     ranks = [[len(value.shape) for value in block.results] for block in blocks]
     if ranks[0] != ranks[1] or spec != captured.pieces[index + 1][1].spec:
         raise Error(
@@ -194,7 +196,7 @@ def _bounded(ranges: Ranges, spec: Leaf, result: Any) -> Leaf:
 
 
 def _parameters(
-    captured: Captured, bounds: dict[Dimension, tuple[int, int]], mutated: set[int]
+    captured: CapturedMethod, bounds: dict[Dimension, tuple[int, int]], mutated: set[int]
 ) -> Iterator[Parameter]:
     def size(fixed: Size, scaled: Scaled | None) -> Size:
         if scaled is None:

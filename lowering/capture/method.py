@@ -6,7 +6,6 @@ dynamic size, each side is traced, and the file branches too.
 
 import functools
 import itertools
-import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -16,9 +15,10 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from multientry.lowering.capture.assignments import BadAssignment, Untie
 from multientry.lowering.capture.lines import line_of, line_that_causes
+from multientry.lowering.capture.log import alike
 from multientry.lowering.capture.symbols import WIDEST_SPLIT, outcomes
 from multientry.lowering.capture.trace import Box, BranchOnDimensions, Subject, Trace, trace
-from multientry.lowering.graph import Block, walk
+from multientry.lowering.graph import Body, walk
 from multientry.lowering.trees import flatten
 from multientry.state import limits
 from multientry.state.errors import Error, explain
@@ -27,7 +27,7 @@ _SYMBOLS_PER_TRACE = 1_000_000
 
 
 @frozen(eq=False)
-class Captured:
+class CapturedMethod:
     """A trace for each box of sizes that eager accepts. `fixed` holds numbers, by position."""
 
     subject: Subject
@@ -35,16 +35,16 @@ class Captured:
     fixed: dict[int, Any]
 
 
-def capture_method(subject: Subject) -> Captured:
+def capture_method(subject: Subject) -> CapturedMethod:
     leaves = flatten(subject.method.arguments())
     numbers = {p: leaf for p, leaf in enumerate(leaves) if isinstance(leaf, int | float)}
-    best = Captured(subject, _pieces(subject, numbers), numbers)
+    best = CapturedMethod(subject, _pieces(subject, numbers), numbers)
     for freed in [set(numbers)] + [{position} for position in numbers if len(numbers) > 1]:
         if not best.fixed:
             break
         fixed = {p: number for p, number in best.fixed.items() if p not in freed}
         try:
-            candidate = Captured(subject, _pieces(subject, fixed), fixed)
+            candidate = CapturedMethod(subject, _pieces(subject, fixed), fixed)
             if _follows_eager(candidate, best, numbers):
                 best = candidate
         except Error:
@@ -52,7 +52,9 @@ def capture_method(subject: Subject) -> Captured:
     return best
 
 
-def _follows_eager(candidate: Captured, reference: Captured, numbers: dict[int, Any]) -> bool:
+def _follows_eager(
+    candidate: CapturedMethod, reference: CapturedMethod, numbers: dict[int, Any]
+) -> bool:
     """Whether the code treats symbolic numbers as real ones, which `is` and `isinstance` do not."""
     free = {p: number for p, number in numbers.items() if p not in candidate.fixed}
     (box, symbolic), (known_box, known) = (
@@ -66,21 +68,13 @@ def _follows_eager(candidate: Captured, reference: Captured, numbers: dict[int, 
         real = next(piece for part, piece in pieces if _has_example(part))
         ours = symbolic.log({p: probe[p] for p in free})
         theirs = real.log({p: probe[p] for p in free if is_known and p not in reference.fixed})
-        if not _alike(ours, theirs):
+        if not alike(ours, theirs):
             return False
     return True
 
 
 def _has_example(box: Box) -> bool:
     return all(low <= d.example <= high for d, (low, high) in box.items())
-
-
-def _alike(left: Any, right: Any) -> bool:
-    if isinstance(left, list) and isinstance(right, list):
-        return len(left) == len(right) and all(map(_alike, left, right))
-    if isinstance(left, float) and isinstance(right, int | float):
-        return math.isclose(left, right) or (math.isnan(left) and math.isnan(right))
-    return left is ... or right is ... or left == right
 
 
 def _pieces(
@@ -155,7 +149,7 @@ def _without_least(box: Box) -> list[Box]:
 def _unbounded(piece: Trace) -> str | None:
     """The line of the first tensor that has no greatest size."""
     made = [(value, "") for value in piece.inputs.values()]
-    made += [(r, node.line) for node in walk(Block(tuple(piece.nodes))) for r in node.results]
+    made += [(r, node.line) for node in walk(Body(tuple(piece.nodes))) for r in node.results]
     seen: set[Any] = set()
     for value, line in made:
         for size in set(getattr(value, "shape", ())) - seen:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-import networkx
 from attrs import frozen
 
 from multientry.lowering.attributes import Attributes
@@ -10,7 +9,8 @@ from multientry.lowering.capture.assignments import Untie
 from multientry.lowering.capture.caches import Caches
 from multientry.lowering.capture.dimensions import dynamic_sizes
 from multientry.lowering.capture.join import Entry, join
-from multientry.lowering.capture.method import Captured, capture_method
+from multientry.lowering.capture.method import CapturedMethod, capture_method
+from multientry.lowering.capture.sharing import check_sharing, check_strides
 from multientry.lowering.capture.sources import Sources
 from multientry.lowering.capture.trace import Subject
 from multientry.lowering.declarations import Declarations, MethodDeclaration
@@ -19,7 +19,7 @@ from multientry.state.errors import Error, explain
 
 
 @frozen(eq=False)
-class Capture:
+class CapturedProgram:
     """The graphs still see the sources in `state` as constants, which hold the initial values.
 
     `weights` are the model's other tensors, and those outside it that a method reads.
@@ -33,7 +33,7 @@ class Capture:
 
 def capture(
     declarations: Declarations, attributes: Attributes, report: Callable[[str, str], None]
-) -> Capture:
+) -> CapturedProgram:
     methods = [e for e in declarations.entry_points if isinstance(e, MethodDeclaration)]
     declared = {buffer.name for buffer in declarations.buffers}
     declared |= {name for p in declarations.shared or () for name in attributes.matching(p)}
@@ -52,12 +52,12 @@ def capture(
             is_allowed = declarations.shared is None or source in state
             _check_write(method.subject.method.name, source, line, is_allowed)
             state.add(source)
-    _check_sharing(captured, [tuple(sources.named(n).source for n in names) for names in untied])
-    _check_strides(captured)
+    check_sharing(captured, [tuple(sources.named(n).source for n in names) for names in untied])
+    check_strides(captured)
     read = {source for method in captured for _, t in method.pieces for source in t.sources}
     weights = (read | set(sources.behind(attributes.own))) - state
     ordered = sources.behind(sources.tensors)
-    return Capture(
+    return CapturedProgram(
         list(map(join, captured)),
         sources,
         [source for source in ordered if source in state],
@@ -72,11 +72,11 @@ def _capture_all(
     methods: list[MethodDeclaration],
     declared: set[str],
     report: Callable[[str, str], None],
-) -> list[Captured]:
+) -> list[CapturedMethod]:
     """Code may branch on a tensor of the model, as long as no method turns out to write it."""
     state, caches = {sources.named(name).source for name in declared}, Caches()
 
-    def run(method: MethodDeclaration) -> Captured:
+    def run(method: MethodDeclaration) -> CapturedMethod:
         report("capture", method.name)
         setting = (method, dynamic_sizes(method), declarations.model, attributes, sources, caches)
         try:
@@ -98,7 +98,7 @@ def _capture_all(
             captured[index] = run(methods[index])
 
 
-def _written(method: Captured) -> dict[Value, str]:
+def _written(method: CapturedMethod) -> dict[Value, str]:
     writes = [write for _, trace in method.pieces for write in trace.writes.items()]
     return {target: line for target, (_, line) in writes if target.data is not None}
 
@@ -117,44 +117,3 @@ def _check_write(method: str, source: Value, line: str, is_allowed: bool) -> Non
             line,
             f'Add "{name}" to builder.share(...), or write to a copy.',
         )
-
-
-def _check_sharing(captured: list[Captured], untied: list[tuple[Value, ...]]) -> None:
-    """Refuses a write in place to memory that eager may share and the file does not."""
-    facts = [(m.subject, t.assignments) for m in captured for _, t in m.pieces]
-    moves = networkx.Graph([move for _, assignments in facts for move in assignments.moves])
-    groups = untied + [group for _, assignments in facts for group in assignments.sharing]
-    groups += [(source,) for subject, _ in facts[:1] for source in subject.sources.entangled]
-    shared: dict[Value, tuple[Value, ...]] = {}
-    for group in groups:
-        moves.add_nodes_from(group)
-        for source in group:
-            shared |= dict.fromkeys(networkx.node_connected_component(moves, source), group)
-    for subject, assignments in facts:
-        for source, line in assignments.in_place.items():
-            if source in shared:
-                names = [other.names[0] for other in shared[source] if other.names]
-                sharers = " and ".join(names) if names[1:] else f"the elements of {names[0]}"
-                raise explain(
-                    f"{subject.method.name} writes {source.names[0]} in place, but in eager "
-                    f"{sharers} can share memory in a way that a file cannot follow.",
-                    line,
-                    "Give each buffer its own memory with .clone(), where it is made or assigned.",
-                )
-
-
-def _check_strides(captured: list[Captured]) -> None:
-    """Refuses code whose result depends on strides that an assignment changes in eager."""
-    facts = [(m.subject, t.assignments) for m in captured for _, t in m.pieces]
-    moves = networkx.Graph([move for _, assignments in facts for move in assignments.moves])
-    restrided = {source for _, assignments in facts for source in assignments.restrided}
-    for subject, assignments in facts:
-        for source, line in assignments.reshaped.items():
-            moves.add_node(source)
-            if restrided & networkx.node_connected_component(moves, source):
-                raise explain(
-                    f"{subject.method.name} reshapes {source.names[0]} and then writes in place. "
-                    "In eager that is a view or a copy, as the strides last assigned to it decide.",
-                    line,
-                    "Assign it a tensor that is .contiguous(), or reshape a .clone().",
-                )

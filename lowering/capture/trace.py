@@ -15,11 +15,12 @@ from multientry.lowering.attributes import Attributes
 from multientry.lowering.capture.assignments import Assignments, apply_assignments
 from multientry.lowering.capture.caches import Caches
 from multientry.lowering.capture.dimensions import Dimension, Scaled
+from multientry.lowering.capture.log import logged_numbers
 from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.capture.reshapes import Reshapes
 from multientry.lowering.capture.sources import Sources
 from multientry.lowering.capture.symbols import SizeBranch, Symbols
-from multientry.lowering.capture.tracer import logged_numbers, tracing
+from multientry.lowering.capture.tracer import tracing
 from multientry.lowering.declarations import MethodDeclaration
 from multientry.lowering.graph import Node, Value
 from multientry.lowering.sizes import Ranges, plain, shape_of

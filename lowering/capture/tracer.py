@@ -5,9 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import sympy
 import torch
-from attrs import frozen
 from torch import Tensor
 from torch._C._functorch import is_functorch_wrapped_tensor
 from torch._dispatch.python import enable_python_dispatcher
@@ -19,12 +17,22 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from multientry.lowering.capture import (  # noqa: F401  (these fill RULES)
+from multientry.lowering.capture.lines import current_line
+from multientry.lowering.capture.log import SYMBOLIC, Branch
+from multientry.lowering.capture.recorder import Recorder, untraced
+from multientry.lowering.capture.reshapes import Reshapes
+from multientry.lowering.capture.rules import (  # noqa: F401  (these fill RULES)
+    RULES,
     arithmetic,
+    checks,
     control,
+    convolution,
+    copies,
     elementwise,
+    factories,
     fourier,
     indexing,
+    joining,
     layers,
     linalg,
     pooling,
@@ -36,21 +44,15 @@ from multientry.lowering.capture import (  # noqa: F401  (these fill RULES)
     subscripts,
     views,
 )
-from multientry.lowering.capture.broadcasts import aligned
-from multientry.lowering.capture.complex_numbers import complex_rule, is_complex
-from multientry.lowering.capture.lines import current_line
-from multientry.lowering.capture.operators import record
-from multientry.lowering.capture.recorder import Recorder, untraced
-from multientry.lowering.capture.reshapes import Reshapes
-from multientry.lowering.capture.rules import RULES
-from multientry.lowering.capture.scans import SCANS
+from multientry.lowering.capture.rules.broadcasts import aligned
+from multientry.lowering.capture.rules.complex_numbers import complex_rule, is_complex
+from multientry.lowering.capture.rules.operators import record
+from multientry.lowering.capture.rules.scans import SCANS
 from multientry.lowering.kernels import positional
-from multientry.lowering.sizes import plain
 from multientry.lowering.writer import constant
 from multientry.state.errors import Error
 
 aten = torch.ops.aten
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _LEAVES_THE_GRAPH = (Tensor.numpy, Tensor.__array__, Tensor.data_ptr)
 _DIFFERENTIATES = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 
@@ -99,15 +101,6 @@ def _swap(arg: Any, swap: Callable[[Tensor], Tensor]) -> Any:
     if type(arg) in (list, tuple):
         return type(arg)([_swap(item, swap) for item in arg])
     return {key: _swap(item, swap) for key, item in arg.items()} if type(arg) is dict else arg
-
-
-@frozen(eq=False)
-class _Branch:
-    """The log of one side of a `cond`. Given a real bool, PyTorch runs only the side it picks."""
-
-    condition: Any
-    side: bool
-    log: list[Any]
 
 
 class _Functions(TorchFunctionMode):
@@ -159,7 +152,7 @@ class _Functions(TorchFunctionMode):
 
     def _branch(self, condition: Any, side: bool, run: Callable[..., Any], given: Any) -> Any:
         start, result = len(self.log), run(*given)
-        self.log[start:] = [_Branch(condition, side, self.log[start:])]
+        self.log[start:] = [Branch(condition, side, self.log[start:])]
         return result
 
     def _control(self, op: HigherOrderOperator, *args: Any, **_hints: Any) -> Any:
@@ -208,7 +201,7 @@ def _call(func: Any, args: Any, kwargs: Any) -> Any:
         return torch.isclose(*args, **kwargs).all().item()
     if func in (torch.tensor, torch.as_tensor, Tensor.new_tensor) and args:
         data = args[-1] if func is Tensor.new_tensor else args[0]
-        is_traced = any(isinstance(x, (Tensor, *_SYMBOLIC)) for x in pytree.tree_leaves(data))
+        is_traced = any(isinstance(x, (Tensor, *SYMBOLIC)) for x in pytree.tree_leaves(data))
         if is_traced and not isinstance(data, Tensor):
             dtype = kwargs.get("dtype", args[0].dtype if func is Tensor.new_tensor else None)
             return torch._refs.tensor(data, dtype=dtype)
@@ -245,24 +238,3 @@ class _Operators(TorchDispatchMode):
         with untraced():
             value = constant(tensor.clone(memory_format=torch.contiguous_format))
         return self.recorder.tensor(value)
-
-
-def logged_numbers(log: list[Any], symbols: dict[Any, Any]) -> list[Any]:
-    """The log with only its lines and Python values, and with `symbols` put in."""
-
-    def number(leaf: Any) -> Any:
-        if isinstance(leaf, slice):
-            return [number(bound) for bound in (leaf.start, leaf.stop, leaf.step)]
-        if isinstance(leaf, _SYMBOLIC):
-            expr = sympy.sympify(leaf.node._expr).xreplace(symbols)
-            leaf = ... if getattr(expr, "free_symbols", None) else plain(expr)
-        return leaf if isinstance(leaf, int | float | str) else ...
-
-    def calls(entries: list[Any]) -> Iterator[Any]:
-        for entry in entries:
-            if not isinstance(entry, _Branch):
-                yield entry
-            elif number(entry.condition) in (..., entry.side):
-                yield from calls(entry.log)
-
-    return [[line, *map(number, pytree.tree_leaves(call))] for line, *call in calls(log)]

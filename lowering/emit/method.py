@@ -13,7 +13,7 @@ from multientry.lowering.emit.code import Code
 from multientry.lowering.emit.expressions import Expressions
 from multientry.lowering.emit.segments import Segments
 from multientry.lowering.emit.tensors import Tensors, failed_check
-from multientry.lowering.graph import Block, Delegate, Node, Op, Value, values, walk
+from multientry.lowering.graph import Body, Delegate, Node, Op, Value, values, walk
 from multientry.lowering.kernels import by_name, out_variant, takes
 from multientry.lowering.plan import Plan
 from multientry.lowering.writes.placement import Placed
@@ -112,7 +112,7 @@ class _Emitter:
         else:
             self._kernel(_KERNELS.get(op, op), node.args, node.results, node.overwrites)
 
-    def _block(self, block: Block) -> None:
+    def _block(self, block: Body) -> None:
         with self.numbers.block():
             for node in block.nodes:
                 self.node(node)

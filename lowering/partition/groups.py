@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from attrs import evolve
 
-from multientry.lowering.graph import Block, Function, Node, Op, Value, operands, pruned
+from multientry.lowering.graph import Body, Function, Node, Op, Value, operands, pruned
 from multientry.lowering.writes.wishes import Wishes
 
 
@@ -21,7 +21,7 @@ def delegate_groups(function: Function, backend: Backend) -> Function:
     return evolve(function, body=pruned(_delegated(function.body, backend, Wishes(function.body))))
 
 
-def _delegated(block: Block, backend: Backend, wishes: Wishes) -> Block:
+def _delegated(block: Body, backend: Backend, wishes: Wishes) -> Body:
     nodes = [
         evolve(n, blocks=tuple(_delegated(b, backend, wishes) for b in n.blocks))
         for n in block.nodes
@@ -93,4 +93,4 @@ def _compiled(group: Sequence[Node], reads: Counter[Any], backend: Backend) -> l
 
 
 def _needed_for(group: Sequence[Node], outputs: Collection[Value]) -> Sequence[Node]:
-    return pruned(Block(tuple(group), tuple(outputs))).nodes
+    return pruned(Body(tuple(group), tuple(outputs))).nodes

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 
 import torch
 
-from multientry.lowering.graph import Block, Node, Op, Value, values, walk
+from multientry.lowering.graph import Body, Node, Op, Value, values, walk
 from multientry.lowering.writes.placement import Placed
 from multientry.state.reports import Cost
 
@@ -55,7 +55,7 @@ def cost(placed: Placed, state: Collection[Value], scratch: int) -> Cost:
     )
 
 
-def _work(block: Block, times: int) -> Iterator[tuple[Node, int]]:
+def _work(block: Body, times: int) -> Iterator[tuple[Node, int]]:
     for node in block.nodes:
         if node.op not in _FREE and node.check is None:
             yield node, times

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from multientry.lowering.graph import Block, Node, Op, Value
+from multientry.lowering.graph import Body, Node, Op, Value
 from multientry.lowering.writes.liveness import Liveness
 from multientry.lowering.writes.memory import Memory
 from multientry.lowering.writes.wishes import Wishes
@@ -28,7 +28,7 @@ class Homes:
         self._tenants: dict[Value, list[Value]] = defaultdict(list)
 
     @contextmanager
-    def block(self, blocks: list[Block]) -> Iterator[None]:
+    def block(self, blocks: list[Body]) -> Iterator[None]:
         """Moves inside a branch do not hold after it."""
         self._homes = self._homes.new_child()
         with self.memory.block(blocks):

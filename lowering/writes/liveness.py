@@ -6,7 +6,7 @@ from typing import Any
 
 from attrs import define
 
-from multientry.lowering.graph import Block, Node, Op, Value, operands
+from multientry.lowering.graph import Body, Node, Op, Value, operands
 
 
 @define
@@ -24,7 +24,7 @@ class Liveness:
         self._scopes: list[_Scope] = []
 
     @contextmanager
-    def inside(self, block: Block) -> Iterator[Iterator[Node]]:
+    def inside(self, block: Body) -> Iterator[Iterator[Node]]:
         """Gives the block's nodes, each the current one in turn, and then stays at the end."""
         reads = [() if node.op is Op.VIEW else node.reads() for node in block.nodes]
         reads.append(list(operands(block.results)))
@@ -33,7 +33,8 @@ class Liveness:
         scope = _Scope(last_reads, max(checks, default=-1))
 
         def advance() -> Iterator[Node]:
-            for scope.at, node in enumerate(block.nodes):
+            for at, node in enumerate(block.nodes):
+                scope.at = at
                 yield node
             scope.at = len(block.nodes)
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from attrs import frozen
 
-from multientry.lowering.graph import Block, Node, Op, Value
+from multientry.lowering.graph import Body, Node, Op, Value
 from multientry.lowering.sizes import Ranges, Shape
 
 aten = torch.ops.aten
@@ -40,12 +40,12 @@ class Memory:
         self._views: ChainMap[tuple[Value, Shape], Value] = ChainMap()
 
     @contextmanager
-    def block(self, blocks: list[Block]) -> Iterator[None]:
+    def block(self, blocks: list[Body]) -> Iterator[None]:
         """Collects the nodes that are added inside, as one more of `blocks`."""
         outer = self.nodes, self._views
         self.nodes, self._views = [], self._views.new_child()
         yield
-        blocks.append(Block(tuple(self.nodes)))
+        blocks.append(Body(tuple(self.nodes)))
         self.nodes, self._views = outer
 
     def owner(self, tensor: Value) -> Value:

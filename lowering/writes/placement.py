@@ -10,7 +10,7 @@ import torch
 from attrs import evolve, frozen
 
 from multientry.lowering.graph import (
-    Block,
+    Body,
     Function,
     Node,
     Op,
@@ -35,7 +35,7 @@ class Placed:
     """A method over real tensors. `lent` are the inputs whose memory is the caller's."""
 
     name: str
-    body: Block
+    body: Body
     ranges: Ranges
     aliases: dict[Value, Alias]
     lent: Collection[Value]
@@ -58,7 +58,7 @@ def place(function: Function, state: Collection[Value], is_shared: bool) -> Plac
         for node in nodes:
             placer.visit(node)
         results = map_values(placer.output, body.results)
-    placed = Block(tuple(placer.memory.nodes), results, body.parameters)
+    placed = Body(tuple(placer.memory.nodes), results, body.parameters)
     aliases, copies = placer.memory.aliases, tuple(placer.homes.copies)
     return Placed(function.name, placed, function.ranges, aliases, lent, stored, copies)
 
@@ -197,7 +197,7 @@ class _Placer:
     def _cond(self, node: Node) -> None:
         tensors = self._claim(node, (), True)
         args = map_values(self.homes.tensor, node.args)
-        branches: list[Block] = []
+        branches: list[Body] = []
         for branch in node.blocks:
             with self.homes.block(branches):
                 self._run(branch, tensors)
@@ -209,14 +209,14 @@ class _Placer:
         tensors = self._claim(node, captures, not node.has_check())
         flag = Value(torch.bool, ())
         self.homes.move(node.args, [flag, *tensors])
-        bodies: list[Block] = []
+        bodies: list[Body] = []
         with self.liveness.repeating(captures, node.has_check()), self.homes.block(bodies):
             for parameter, tensor in zip(body.parameters, tensors, strict=True):
                 self.homes.settle(parameter, tensor)
             self._run(body, [flag, *tensors])
         self._finish(node, (flag,), bodies, tensors)
 
-    def _run(self, block: Block, tensors: list[Value]) -> None:
+    def _run(self, block: Body, tensors: list[Value]) -> None:
         with self.liveness.inside(block) as nodes:
             for node in nodes:
                 self.visit(node)
@@ -227,7 +227,7 @@ class _Placer:
             self.homes.move(block.results, tensors)
 
     def _finish(
-        self, node: Node, args: tuple[Value, ...], blocks: list[Block], tensors: list[Value]
+        self, node: Node, args: tuple[Value, ...], blocks: list[Body], tensors: list[Value]
     ) -> None:
         self.memory.nodes.append(evolve(node, args=args, results=(), blocks=tuple(blocks)))
         for result, tensor in zip(node.results, tensors, strict=True):

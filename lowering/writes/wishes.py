@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from multientry.lowering.graph import Block, Node, Op, Value, is_pointwise, values, view_roots
+from multientry.lowering.graph import Body, Node, Op, Value, is_pointwise, values, view_roots
 from multientry.lowering.sizes import equal
 
 
@@ -13,7 +13,7 @@ class Wishes:
     A value's wish passes back to whatever its node can turn into it in place.
     """
 
-    def __init__(self, body: Block) -> None:
+    def __init__(self, body: Body) -> None:
         self.root: Callable[[Any], Any] = view_roots(body)
         stores = [node.args for node in body.nodes if node.op is Op.STORE]
         self._stored = {target for target, _ in stores}
@@ -43,7 +43,7 @@ class Wishes:
         if destination is not None and is_better:
             self._wishes[self.root(value)] = destination
 
-    def _visit(self, block: Block) -> None:
+    def _visit(self, block: Body) -> None:
         self._read_later.update(map(self.root, values(block.results)))
         for node in reversed(block.nodes):
             if node.blocks:

@@ -105,7 +105,8 @@ class Decoder(nn.Module):
         tokens = (torch.arange(min(6, capacity))[None] * 7 + 5) % self.vocabulary
         pieces = [piece for piece in tokens.tensor_split([3, 4], dim=1) if piece.numel()]
         cause = "it gives other logits than without one, so it is not causal or keeps more state"
-        for self.whole in (True, False):
+        for whole in (True, False):
+            self.whole = whole
             try:
                 self.cache.position.fill_(capacity - 1)
                 self.step(tokens[:, :1])

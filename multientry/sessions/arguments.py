@@ -67,7 +67,7 @@ def _check(spec: Spec, path: str, method: str) -> _Check:
         return _number_check(spec, refusal)
     if isinstance(spec, LiteralSpec):
         return _literal_check(spec, refusal)
-    steps = [f".{key}" if spec.type == "namedtuple" else f"[{key!r}]" for key in _keys(spec)]
+    steps = spec.steps()
     items = [_check(i, path + step, method) for i, step in zip(spec.items, steps, strict=True)]
     return _group_check(spec, items, refusal)
 
@@ -136,7 +136,7 @@ def _fixed_remedy(value: object) -> str:
 
 
 def _group_check(spec: GroupSpec, items: list[_Check], refusal: Callable[..., Error]) -> _Check:
-    keyed = list(zip(_keys(spec) if spec.type == "dict" else range(len(items)), items, strict=True))
+    keyed = list(zip(spec.keys if spec.type == "dict" else range(len(items)), items, strict=True))
     keys = set(spec.keys)
 
     def fits(value: Any) -> bool:
@@ -153,10 +153,6 @@ def _group_check(spec: GroupSpec, items: list[_Check], refusal: Callable[..., Er
             item(value[key], tensors, given)
 
     return check
-
-
-def _keys(spec: GroupSpec) -> Sequence[str | int]:
-    return spec.keys or range(len(spec.items))
 
 
 _Inputs = list[tuple[str, TensorSpec | NumberSpec]]

@@ -10,10 +10,9 @@ import torch
 from multientry.state import limits
 from multientry.state.layout import Block, Buffer
 from multientry.state.manifest import FAILED_CHECK, FORMAT_VERSION, RESET_STATE, Manifest, Method
-from multientry.state.signature import GroupSpec, NumberSpec, Spec, TensorSpec, leaves
+from multientry.state.signature import PASSING, GroupSpec, NumberSpec, Spec, TensorSpec, leaves
 
 _DTYPES = {name for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
-_PASSING_ORDER = ("positional", "either", "args", "keyword", "kwargs")
 _GENERATED_METHODS = 2
 
 
@@ -66,7 +65,7 @@ def _check_method(method: Method, buffers: set[str], blocks: int) -> None:
     _require(known, f"{method.name!r} touches state that is not there")
     parameters = method.signature.parameters
     _distinct(parameter.name for parameter in parameters)
-    order = [_PASSING_ORDER.index(parameter.passing) for parameter in parameters]
+    order = [PASSING[parameter.passing] for parameter in parameters]
     _require(order == sorted(order), f"the parameters of {method.name!r} are out of order")
     _check_spec(method.signature.result, 0)
     for parameter in parameters:

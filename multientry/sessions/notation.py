@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from multientry.state.signature import (
+    PASSING,
     LiteralSpec,
     NumberSpec,
     Signature,
@@ -16,14 +17,6 @@ from multientry.state.signature import (
     dtype_name,
 )
 from multientry.terminal import printable
-
-_KINDS = {
-    "positional": inspect.Parameter.POSITIONAL_ONLY,
-    "either": inspect.Parameter.POSITIONAL_OR_KEYWORD,
-    "args": inspect.Parameter.VAR_POSITIONAL,
-    "keyword": inspect.Parameter.KEYWORD_ONLY,
-    "kwargs": inspect.Parameter.VAR_KEYWORD,
-}
 
 
 class _Verbatim(str):
@@ -88,7 +81,7 @@ def python_signature(signature: Signature) -> inspect.Signature:
             plain = isinstance(parameter.spec, NumberSpec | LiteralSpec)
             default = parameter.default[0] if plain else _Verbatim("...")
         annotation = _Verbatim(spec_text(parameter.spec))
-        kind = _KINDS[parameter.passing]
+        kind = PASSING[parameter.passing]
         parameters.append(
             inspect.Parameter(parameter.name, kind, default=default, annotation=annotation)
         )

@@ -12,7 +12,7 @@ from multientry.sessions.loading import ProgramFile
 from multientry.sessions.notation import python_signature
 from multientry.sessions.runner import Runner
 from multientry.state.errors import Error
-from multientry.state.manifest import RESERVED_PREFIX, RESET_STATE, Manifest, Method
+from multientry.state.manifest import RESET_STATE, Manifest, Method
 from multientry.state.snapshot import Snapshot, read_snapshot
 from multientry.terminal import printable
 
@@ -100,12 +100,12 @@ class Session:
         raise self._unknown(name)
 
     def __repr__(self) -> str:
-        methods = _visible(self._runner.manifest)
+        methods = self._runner.manifest.public_methods().values()
         lines = "".join(f"\n  {m.name}{python_signature(m.signature)}" for m in methods)
         return f"<Session of {printable(self._runner.file.name)}{lines}\n>"
 
     def _unknown(self, name: object) -> UnknownMethod:
-        names = [method.name for method in _visible(self._runner.manifest)]
+        names = list(self._runner.manifest.public_methods())
         near = difflib.get_close_matches(str(name), names, n=8, cutoff=0)
         return UnknownMethod(
             f"{self._runner.file.name} has no method {name!r}. The nearest names are {near}."
@@ -123,16 +123,12 @@ def load(path: str | os.PathLike[str]) -> Session:
     return session
 
 
-def _visible(manifest: Manifest) -> list[Method]:
-    return [method for method in manifest.methods if not method.name.startswith(RESERVED_PREFIX)]
-
-
 def _session_class(manifest: Manifest) -> type[Session]:
     """A class with the file's methods, which is where `help` and `inspect` look for them."""
     taken = set(dir(Session))
     methods = {
         method.name: _function(method)
-        for method in _visible(manifest)
+        for method in manifest.public_methods().values()
         if method.name not in taken
         and not (method.name.startswith("__") and method.name.endswith("__"))
     }

@@ -20,7 +20,7 @@ from multientry.terminal import printable
 from multientry.verification.comparison import Difference, default_tolerance
 from multientry.verification.eager import Eager
 from multientry.verification.replay import Call, Diverged, Replay
-from multientry.verification.scripts import Explorer, callable_methods, example_of, scripted_calls
+from multientry.verification.scripts import Explorer, example_of, scripted_calls
 
 
 class Mismatch(Error):
@@ -131,7 +131,7 @@ def _interface_differences(
     declarations: Declarations, attributes: Attributes, manifest: Manifest
 ) -> Iterator[Difference]:
     """What shows, with no call, that the file was not exported from these declarations."""
-    methods = callable_methods(manifest)
+    methods = manifest.public_methods()
     del methods[RESET_STATE]
     for entry in declarations.entry_points:
         method = methods.pop(entry.name, None)

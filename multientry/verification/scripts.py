@@ -11,7 +11,7 @@ from multientry.lowering.declarations import Declarations, EntryPoint, MethodDec
 from multientry.sessions.arguments import flattener
 from multientry.sessions.notation import value_text
 from multientry.state.errors import Error
-from multientry.state.manifest import RESERVED_PREFIX, RESET_STATE, Manifest, Method
+from multientry.state.manifest import RESET_STATE, Manifest, Method
 from multientry.verification.replay import Call, Replay
 from multientry.verification.sampling import Sampler, Sizes, argument_sizes
 
@@ -29,7 +29,7 @@ def example_of(entry: EntryPoint | None) -> inspect.BoundArguments:
 
 def scripted_calls(script: Iterable[Any], manifest: Manifest) -> list[Call]:
     """The user's calls, each checked against the file's signature."""
-    methods = callable_methods(manifest)
+    methods = manifest.public_methods()
     if not isinstance(script, Iterable):
         raise Error(f'The script is {value_text(script)}. Pass a list, such as [("step", x)].')
     calls = []
@@ -50,10 +50,6 @@ def scripted_calls(script: Iterable[Any], manifest: Manifest) -> list[Call]:
             raise Error(f"Call {number} of the script does not fit the file. {error}") from None
         calls.append(attrs.evolve(call, scripted=True))
     return calls
-
-
-def callable_methods(manifest: Manifest) -> dict[str, Method]:
-    return {m.name: m for m in manifest.methods if not m.name.startswith(RESERVED_PREFIX)}
 
 
 def _from_values(method: Method, values: Sequence[Any]) -> Call:
@@ -79,7 +75,7 @@ class Explorer:
         manifest: Manifest,
         seed: int,
     ) -> None:
-        self._replay, self._methods = replay, callable_methods(manifest)
+        self._replay, self._methods = replay, manifest.public_methods()
         self._entries = {entry.name: entry for entry in declarations.entry_points}
         shapes = [tensor.shape for tensor in attributes.tensors.values()]
         extents = [size for shape in shapes for size in shape]

@@ -11,7 +11,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true as certa
 
 from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.capture.rules import rule
-from multientry.lowering.capture.views import broadcast_to, require
+from multientry.lowering.capture.rules.views import broadcast_to, require
 from multientry.lowering.sizes import equal, plain
 
 aten = torch.ops.aten

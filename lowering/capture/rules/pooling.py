@@ -1,4 +1,4 @@
-"""Pooling and convolution in any number of dimensions, from kernels that know only two."""
+"""Pooling in any number of dimensions, from kernels that know only two."""
 
 import math
 from collections.abc import Sequence
@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from multientry.lowering.capture.elementwise import wide
-from multientry.lowering.capture.operators import record
 from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.capture.rules import rule
-from multientry.lowering.capture.sorting import pick
+from multientry.lowering.capture.rules.elementwise import wide
+from multientry.lowering.capture.rules.operators import record
+from multientry.lowering.capture.rules.sorting import pick
 
 aten = torch.ops.aten
 
@@ -121,28 +121,3 @@ def adaptive_avg_pool3d(recorder: Recorder, x: Tensor, counts: Any) -> Tensor:
         lambda y: aten._adaptive_avg_pool2d(y, counts[1:]),
         lambda y: aten._adaptive_avg_pool2d(y, (counts[0], y.shape[-1])),
     )
-
-
-def convolve_volumes(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
-    """A 3-D convolution as a 2-D one that has the kernel's depth among its channels."""
-    stride, padding, dilation, transposed, extra, groups = options
-    planar = (stride[1:], padding[1:], dilation[1:], transposed, extra[1:], groups)
-    batch, taps = x.shape[0], weight.shape[2]
-    reach = dilation[0] * (taps - 1) + 1
-    if not transposed:
-        padded = functional.pad(x, (0, 0, 0, 0, padding[0], padding[0]))
-        windows = padded.unfold(2, reach, stride[0])[..., :: dilation[0]].permute(0, 2, 1, 5, 3, 4)
-        planes = torch.convolution(
-            windows.flatten(0, 1).flatten(1, 2), weight.flatten(1, 2), bias, *planar
-        )
-        return planes.unflatten(0, windows.shape[:2]).transpose(1, 2).contiguous()
-    dtype, depth, channels = x.dtype, x.shape[2], weight.shape[1] * groups
-    x, weight = x.to(wide(dtype)), weight.to(wide(dtype))
-    planes = torch.convolution(x.transpose(1, 2).flatten(0, 1), weight.flatten(1, 2), None, *planar)
-    parts = planes.reshape(batch, depth, channels, taps, *planes.shape[2:]).transpose(1, 2)
-    lands = torch.arange(depth).unsqueeze(1) * stride[0] + torch.arange(taps) * dilation[0]
-    length = (depth - 1) * stride[0] + reach + extra[0]
-    whole = planes.new_zeros(batch, channels, length, *planes.shape[2:])
-    whole.index_add_(2, lands.flatten(), parts.flatten(2, 3))
-    result = whole.narrow(2, padding[0], length - 2 * padding[0])
-    return (result if bias is None else result + bias.view(-1, 1, 1, 1)).to(dtype).contiguous()

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from multientry.lowering.capture.control import loop
-from multientry.lowering.capture.operators import record
 from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.capture.rules import rule
-from multientry.lowering.capture.sorting import pick
-from multientry.lowering.capture.views import require
+from multientry.lowering.capture.rules.control import loop
+from multientry.lowering.capture.rules.operators import record
+from multientry.lowering.capture.rules.sorting import pick
+from multientry.lowering.capture.rules.views import require
 
 aten = torch.ops.aten
 

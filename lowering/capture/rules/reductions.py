@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch._prims_common import canonicalize_dim
 
-from multientry.lowering.capture.elementwise import wide
-from multientry.lowering.capture.operators import record
 from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.capture.rules import rule
-from multientry.lowering.capture.views import require
+from multientry.lowering.capture.rules.elementwise import wide
+from multientry.lowering.capture.rules.operators import record
+from multientry.lowering.capture.rules.views import require
 from multientry.lowering.sizes import shape_of
 from multientry.state import limits
 

@@ -1,4 +1,4 @@
-"""Matrix products, attention, convolution and normalisation."""
+"""Matrix products, attention and normalisation."""
 
 from typing import Any
 
@@ -6,18 +6,17 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true as certain
 
-from multientry.lowering.capture.elementwise import wide
-from multientry.lowering.capture.pooling import convolve_volumes
 from multientry.lowering.capture.recorder import Recorder, View
 from multientry.lowering.capture.rules import rule
-from multientry.lowering.capture.views import require
+from multientry.lowering.capture.rules.elementwise import wide
+from multientry.lowering.capture.rules.views import require
 from multientry.lowering.graph import Op, Value
 from multientry.lowering.sizes import plain, shape_of
 
 aten = torch.ops.aten
 
 
-def _read_wide(recorder: Recorder, x: Tensor) -> Value:
+def read_wide(recorder: Recorder, x: Tensor) -> Value:
     return recorder.writer.cast(recorder.read(x), wide(x.dtype))
 
 
@@ -39,10 +38,10 @@ def _product(recorder: Recorder, left: Tensor, right: Tensor, bias: Tensor | Non
     )
     writer = recorder.writer
     product = writer.matmul(
-        _read_wide(recorder, left),
+        read_wide(recorder, left),
         _matrices(recorder, right.mT if transposed else right),
         transposed,
-        None if bias is None else _read_wide(recorder, bias),
+        None if bias is None else read_wide(recorder, bias),
     )
     whole = writer.expand(product, shape_of((*batch, left.shape[-2], right.shape[-1])))
     return recorder.tensor(writer.cast(whole, left.dtype))
@@ -116,7 +115,7 @@ def attention(
     if mask is not None:
         torch.broadcast_shapes(mask.shape, (*batch, query.shape[-2], key.shape[-2]))
         mask = torch.atleast_2d(mask)
-    operands = [_read_wide(recorder, x.expand(*batch, -1, -1)) for x in (query, key, value)]
+    operands = [read_wide(recorder, x.expand(*batch, -1, -1)) for x in (query, key, value)]
     result = recorder.writer.call(
         Op.ATTENTION,
         *operands,
@@ -133,46 +132,6 @@ def attention(
 def _repeat_heads(x: Tensor, heads: int) -> Tensor:
     sizes = (*x.shape[:-2], heads // x.shape[-3], *x.shape[-2:])
     return x.unsqueeze(-3).expand(sizes).flatten(-4, -3)
-
-
-@rule(aten.convolution.default, aten._convolution.default)
-def convolution(recorder: Recorder, x: Tensor, weight: Tensor, bias: Any, *options: Any) -> Tensor:
-    stride, padding, dilation, transposed, extra, groups = options[:6]
-    rank = weight.dim() - 2
-    stride, padding, dilation, extra = (
-        shape_of(option * rank if len(option) == 1 else option)
-        for option in (stride, padding, dilation, extra)
-    )
-    options = (stride, padding, dilation, transposed, extra, groups)
-    if rank == 3:
-        return convolve_volumes(x, weight, bias, *options)
-    if all(isinstance(size, int) for size in (*x.shape, *weight.shape, *padding)):
-        like = recorder.fake_call(aten.convolution.default, x, weight, bias, *options)
-    else:  # PyTorch would branch on the sizes, to choose among its own kernels.
-        like = recorder.blank(x.dtype, _convolved_shape(recorder, x, weight, options))
-    operands = [None if t is None else _read_wide(recorder, t) for t in (x, weight, bias)]
-    result = recorder.writer.call(
-        aten.convolution.default, *operands, *options, dtype=wide(x.dtype), shape=like.shape
-    )
-    return recorder.tensor(recorder.writer.cast(result, x.dtype), like)
-
-
-def _convolved_shape(recorder: Recorder, x: Tensor, weight: Tensor, options: Any) -> list[Any]:
-    stride, padding, dilation, transposed, extra, groups = options
-    padding = [recorder.symbols.symint(size) for size in padding]
-    channels = weight.shape[0] if transposed else weight.shape[1] * groups
-    require(recorder, x.shape[1] == channels, "a convolution has other channels than its input")
-    shape = [x.shape[0], weight.shape[1] * groups if transposed else weight.shape[0]]
-    for dim, (size, kernel) in enumerate(zip(x.shape[2:], weight.shape[2:], strict=True)):
-        reach = dilation[dim] * (kernel - 1) + 1
-        require(recorder, size >= 1, "the input of a convolution is empty")
-        if transposed:
-            shape.append((size - 1) * stride[dim] - 2 * padding[dim] + reach + extra[dim])
-        else:
-            room = size + 2 * padding[dim] - reach
-            require(recorder, room >= 0, "the input of a convolution is shorter than its kernel")
-            shape.append(room // stride[dim] + 1)
-    return shape
 
 
 @rule(aten.batch_norm.default)
@@ -204,23 +163,3 @@ def batch_norm(
     scale = (variance + epsilon).rsqrt() * (1 if weight is None else weight)
     shift = (0 if bias is None else bias) - mean * scale
     return (exact * scale.view(channels) + shift.view(channels)).to(x.dtype)
-
-
-@rule(aten.cat.default)
-def cat(recorder: Recorder, tensors: list[Tensor], dim: int) -> Tensor:
-    like = recorder.fake_call(aten.cat.default, tensors, dim)
-    writer, dim = recorder.writer, dim % like.dim()
-    parts = tuple(
-        writer.cast(recorder.read(x), like.dtype)
-        for x in tensors
-        if x.dim() == like.dim() and not certain(x.shape[dim] == 0)
-    )
-    if len(parts) < 2:
-        return recorder.tensor(parts[0], like) if parts else torch.zeros_like(like)
-    joined = writer.call(aten.cat.default, parts, dim, dtype=like.dtype, shape=like.shape)
-    return recorder.tensor(joined, like)
-
-
-@rule(aten.stack.default)
-def stack(recorder: Recorder, tensors: list[Tensor], dim: int) -> Tensor:
-    return torch.cat([x.unsqueeze(dim) for x in tensors], dim)

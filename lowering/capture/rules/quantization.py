@@ -6,9 +6,9 @@ import torch
 import torch.ao.quantization.fx._decomposed  # Defines the operators.
 from torch import Tensor
 
-from multientry.lowering.capture.elementwise import as_dtype
 from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.capture.rules import rule
+from multientry.lowering.capture.rules.elementwise import as_dtype
 
 aten = torch.ops.aten
 

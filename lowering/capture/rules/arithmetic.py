@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from multientry.lowering.capture.elementwise import as_dtype, pointwise, wide
 from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.capture.rules import rule
+from multientry.lowering.capture.rules.elementwise import as_dtype, pointwise, wide
 from multientry.lowering.scalars import integer_power
 
 aten = torch.ops.aten

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from multientry.lowering.capture.control import loop
 from multientry.lowering.capture.recorder import Recorder
-from multientry.lowering.capture.recurrent import LONGEST_UNROLLED, frame_at
-from multientry.lowering.capture.reductions import running
 from multientry.lowering.capture.regions import gather, scatter
+from multientry.lowering.capture.rules.control import loop
+from multientry.lowering.capture.rules.recurrent import LONGEST_UNROLLED, frame_at
+from multientry.lowering.capture.rules.reductions import running
 
 
 def scan(

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from multientry.lowering.capture.recorder import Memory, Recorder
-from multientry.lowering.graph import Block, Node, Op, Value
+from multientry.lowering.graph import Body, Node, Op, Value
 from multientry.lowering.sizes import plain
 from multientry.state.errors import Error
 
@@ -65,7 +65,7 @@ def cond(recorder: Recorder, condition: Any, *branches: Callable[[], Any]) -> An
         raise Error("Its branches return different things.\nGive both the same dtypes and ranks.")
     memories = list(traced[0][1] | traced[1][1])
     blocks = [
-        Block(tuple(nodes), (*results, *(written.get(m, recorder.current(m)) for m in memories)))
+        Body(tuple(nodes), (*results, *(written.get(m, recorder.current(m)) for m in memories)))
         for nodes, written, results in traced
     ]
     recorder.writer.line = line
@@ -100,7 +100,7 @@ def loop(
         memories = list(written)
     if [(v.dtype, v.shape) for v in results] != [(v.dtype, v.shape) for v in first]:
         raise Error("Its loop changes what it carries.\nKeep the dtypes and shapes as they start.")
-    body = Block(tuple(nodes), (again, *results, *map(written.get, memories)), tuple(parameters))
+    body = Body(tuple(nodes), (again, *results, *map(written.get, memories)), tuple(parameters))
     finals = [evolve(parameter) for parameter in parameters]
     recorder.writer.line = line
     recorder.writer.node(Op.LOOP, [flag, *initial], finals, blocks=(body,))

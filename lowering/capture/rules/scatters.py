@@ -6,14 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._prims_common import canonicalize_dims
 
-from multientry.lowering.capture.elementwise import wide
 from multientry.lowering.capture.recorder import Recorder
-from multientry.lowering.capture.reductions import positions, running
 from multientry.lowering.capture.rules import rule
-from multientry.lowering.capture.sorting import pick
-from multientry.lowering.sizes import shape_of
+from multientry.lowering.capture.rules.elementwise import wide
+from multientry.lowering.capture.rules.reductions import positions, running
+from multientry.lowering.capture.rules.sorting import pick
 
 aten = torch.ops.aten
 _COMBINE = {"amax": torch.maximum, "amin": torch.minimum, "prod": torch.mul}
@@ -84,21 +82,6 @@ def as_strided_scatter(recorder: Recorder, x: Tensor, source: Tensor, *where: An
     result = x.clone()
     result.as_strided(*where).copy_(source)
     return result
-
-
-@rule(aten.roll.default)
-def roll(recorder: Recorder, x: Tensor, shifts: Any, dims: Any) -> Any:
-    """The kernel has to be told the dimensions, and PyTorch would ask whether `x` is empty."""
-    if x.dim() == 0:
-        return x.clone()
-    if not dims:
-        return x.flatten().roll(shifts, 0).view(x.shape)
-    value, dims = recorder.read(x), tuple(canonicalize_dims(x.dim(), dims))
-    return recorder.tensor(
-        recorder.writer.call(
-            aten.roll.default, value, shape_of(shifts), dims, dtype=x.dtype, shape=value.shape
-        )
-    )
 
 
 @rule(aten._embedding_bag.default, aten._embedding_bag_forward_only.default)

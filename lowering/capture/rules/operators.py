@@ -9,9 +9,10 @@ from torch._decomp import decomposition_table
 from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
 
-from multientry.lowering.capture.elementwise import pointwise, refuse_smearing, wide
 from multientry.lowering.capture.recorder import Recorder, View, untraced
-from multientry.lowering.capture.views import require
+from multientry.lowering.capture.rules.copies import refuse_smearing
+from multientry.lowering.capture.rules.elementwise import pointwise, wide
+from multientry.lowering.capture.rules.views import require
 from multientry.lowering.graph import Op, Value
 from multientry.lowering.kernels import (
     by_name,

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from multientry.lowering.capture.control import loop
 from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.capture.regions import Selection, gather, scatter
 from multientry.lowering.capture.rules import rule
+from multientry.lowering.capture.rules.control import loop
 from multientry.lowering.sizes import dense_strides, shape_of
 
 aten = torch.ops.aten

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from multientry.lowering.capture.elementwise import as_dtype
 from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.capture.rules import RULES, Rule, rule
+from multientry.lowering.capture.rules.elementwise import as_dtype
 from multientry.lowering.graph import Op, Value
 from multientry.lowering.kernels import call_with, has_kernel
 from multientry.lowering.writer import Writer

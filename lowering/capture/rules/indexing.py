@@ -9,11 +9,11 @@ from torch._prims_common import canonicalize_dim
 from torch.fx.experimental.symbolic_shapes import statically_known_true as certain
 from torch.utils._sympy.functions import Max
 
-from multientry.lowering.capture.integers import holds_positions
 from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.capture.regions import Selection, gather, scatter
 from multientry.lowering.capture.rules import RULES, rule
-from multientry.lowering.capture.views import broadcast_to, describe_dimension, require
+from multientry.lowering.capture.rules.integers import holds_positions
+from multientry.lowering.capture.rules.views import broadcast_to, describe_dimension, require
 from multientry.lowering.graph import Value
 from multientry.lowering.sizes import Number, plain, shape_of
 from multientry.lowering.writer import Writer

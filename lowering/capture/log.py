@@ -1,0 +1,52 @@
+"""The calls that traced code makes, for telling whether two traces took one path."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import sympy
+import torch
+from attrs import frozen
+from torch.utils import _pytree as pytree
+
+from multientry.lowering.sizes import plain
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+@frozen(eq=False)
+class Branch:
+    """The log of one side of a `cond`. Given a real bool, PyTorch runs only the side it picks."""
+
+    condition: Any
+    side: bool
+    log: list[Any]
+
+
+def logged_numbers(log: list[Any], symbols: dict[Any, Any]) -> list[Any]:
+    """The log with only its lines and Python values, and with `symbols` put in."""
+
+    def number(leaf: Any) -> Any:
+        if isinstance(leaf, slice):
+            return [number(bound) for bound in (leaf.start, leaf.stop, leaf.step)]
+        if isinstance(leaf, SYMBOLIC):
+            expr = sympy.sympify(leaf.node._expr).xreplace(symbols)
+            leaf = ... if getattr(expr, "free_symbols", None) else plain(expr)
+        return leaf if isinstance(leaf, int | float | str) else ...
+
+    def calls(entries: list[Any]) -> Iterator[Any]:
+        for entry in entries:
+            if not isinstance(entry, Branch):
+                yield entry
+            elif number(entry.condition) in (..., entry.side):
+                yield from calls(entry.log)
+
+    return [[line, *map(number, pytree.tree_leaves(call))] for line, *call in calls(log)]
+
+
+def alike(left: Any, right: Any) -> bool:
+    if isinstance(left, list) and isinstance(right, list):
+        return len(left) == len(right) and all(map(alike, left, right))
+    if isinstance(left, float) and isinstance(right, int | float):
+        return math.isclose(left, right) or (math.isnan(left) and math.isnan(right))
+    return left is ... or right is ... or left == right

@@ -1,0 +1,37 @@
+"""Reading a number, and the operators that only check one."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from multientry.lowering.capture.recorder import Recorder
+from multientry.lowering.capture.rules import rule
+
+aten = torch.ops.aten
+
+
+@rule(aten._local_scalar_dense.default)
+def item(recorder: Recorder, x: Tensor) -> Any:
+    return recorder.item(recorder.read(x))
+
+
+@rule(aten._assert_async.default, aten._assert_async.msg)
+def assert_async(recorder: Recorder, x: Tensor, message: str = "an assertion failed") -> None:
+    holds: Any = x.bool().item()
+    torch._check(holds, lambda: message)
+
+
+@rule(aten._assert_scalar.default)
+def assert_scalar(recorder: Recorder, condition: Any, message: str) -> None:
+    torch._check(condition, lambda: message)
+
+
+@rule(aten._is_all_true.default)
+def is_all_true(recorder: Recorder, x: Tensor) -> Tensor:
+    return x.all()
+
+
+@rule(aten._assert_tensor_metadata.default)
+def assert_metadata(recorder: Recorder, *_facts: Any) -> None:
+    return None

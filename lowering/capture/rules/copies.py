@@ -1,0 +1,69 @@
+"""Copies, fills, and the overlaps for which eager promises no result."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from multientry.lowering.capture.recorder import Recorder, View
+from multientry.lowering.capture.rules import rule
+from multientry.lowering.capture.rules.views import broadcast_to
+from multientry.state.errors import Error
+
+aten = torch.ops.aten
+
+
+def refuse_smearing(recorder: Recorder, target: Tensor, source: Tensor) -> None:
+    """Eager overwrites some elements before it reads them, in an order that it does not promise."""
+    written, read = recorder.view_of(target), recorder.view_of(source)
+    if written.memory is not read.memory or written == read:
+        return
+    read = recorder.view_of(broadcast_to(recorder, source, target.shape))
+    if smears(written, read):
+        raise Error(
+            "It writes over elements that the same operator has yet to read, which in eager has "
+            "no defined result.\nRead from a .clone() of the source."
+        )
+
+
+def smears(written: View, read: View) -> bool:
+    numbers = (*written.shape, *written.strides, *read.strides, written.offset, read.offset)
+    if not all(isinstance(number, int) for number in numbers) or 0 in written.shape:
+        return False
+    order = sorted(range(len(written.axes)), key=lambda dim: -written.strides[dim])
+
+    def addresses(view: View) -> Any:
+        steps = np.ix_(*(np.arange(view.shape[dim]) * view.strides[dim] for dim in order))
+        return np.ravel(sum(steps, view.offset))
+
+    writes, reads = addresses(written), addresses(read)
+    when = np.searchsorted(writes, reads).clip(max=len(writes) - 1)
+    return bool(((writes[when] == reads) & (when < np.arange(len(reads)))).any())
+
+
+@rule(aten.copy_.default)
+def copy_(recorder: Recorder, x: Tensor, source: Any, _non_blocking: bool = False) -> Tensor:
+    if not isinstance(source, Tensor):
+        return fill_(recorder, x, source)
+    if recorder.view_of(x) != recorder.view_of(source):
+        refuse_smearing(recorder, x, source)
+        recorder.write(x, recorder.read(broadcast_to(recorder, source.to(x.dtype), x.shape)))
+    return x
+
+
+@rule(aten.fill_.Scalar, aten.fill_.Tensor, aten.zero_.default)
+def fill_(recorder: Recorder, x: Tensor, fill: Any = 0) -> Tensor:
+    return x.copy_(fill.clone() if isinstance(fill, Tensor) else x.new_full((), fill))
+
+
+@rule(aten.clone.default)
+def clone(recorder: Recorder, x: Tensor, memory_format: Any) -> Tensor:
+    like = recorder.fake_call(aten.clone.default, x, memory_format=memory_format)
+    return recorder.tensor(recorder.read(x), like)
+
+
+@rule(aten._to_copy.default)
+def to_copy(recorder: Recorder, x: Tensor, dtype: Any, *options: Any) -> Tensor:
+    like = recorder.fake_call(aten._to_copy.default, x, dtype=dtype, memory_format=options[-1])
+    return recorder.tensor(recorder.writer.cast(recorder.read(x), like.dtype), like)

@@ -1,0 +1,131 @@
+"""Elementwise operators.
+
+Kernels promote dtypes by rules of their own and compute in half precision, so every operand is
+cast here to the dtype that eager computes in.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch._prims_common import is_integer_dtype as is_integer
+from torch.fx.experimental.symbolic_shapes import statically_known_true as certain
+
+from multientry.lowering.capture.recorder import Recorder, View
+from multientry.lowering.capture.rules import rule
+from multientry.lowering.sizes import broadcast, plain, shape_of
+
+aten = torch.ops.aten
+_LOGICAL = (aten.logical_and, aten.logical_or, aten.logical_xor, aten.logical_not)
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    """The dtype that eager computes in."""
+    return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
+
+
+def as_dtype(operand: Any, dtype: torch.dtype) -> Tensor:
+    if isinstance(operand, Tensor):
+        return operand.to(dtype)
+    return torch.full((), operand, dtype=dtype)
+
+
+def pointwise(recorder: Recorder, op: OpOverload, args: list[Any], like: Tensor) -> Tensor:
+    """Records a call that has a kernel. `like` is the fake result."""
+    writer, shape = recorder.writer, shape_of(like.shape)
+    common = wide(like.dtype)
+    if like.dtype == torch.bool and op.overloadpacket not in _LOGICAL and op is not aten.where.self:
+        given = [arg for arg in args if arg is not None]
+        common = torch.result_type(*given[:2]) if len(given) > 1 else args[0].dtype
+    views = [recorder.view_of(arg) if isinstance(arg, Tensor) else None for arg in args]
+    compact = [view and _unexpanded(view) for view in views]
+    if broadcast(*(view.shape for view in compact if view)) == shape:
+        views = compact
+    operands = []
+    for argument, arg, view in zip(op._schema.arguments, args, views, strict=False):
+        if view is not None:
+            value = recorder.read_view(view)
+            keeps = argument.name == "condition" or value.dtype.is_complex
+            operands.append(value if keeps else writer.cast(value, common))
+        elif arg is not None and "Tensor" in str(argument.type):
+            # Eager wraps an integer that does not fit, which the kernel that fills refuses.
+            own = torch.int64 if isinstance(arg, torch.SymInt) and is_integer(common) else common
+            operands.append(writer.cast(writer.scalar(plain(arg), own), common))
+        else:
+            operands.append(plain(arg))
+    result = writer.call(op, *operands, dtype=wide(like.dtype), shape=shape)
+    return recorder.tensor(writer.cast(result, like.dtype), like)
+
+
+def _unexpanded(view: View) -> View:
+    axes = tuple((1 if stride == 0 else size, stride) for size, stride in view.axes)
+    return View(view.memory, axes, view.offset)
+
+
+@rule(aten.add.Scalar, aten.add.Tensor)
+def add(recorder: Recorder, x: Tensor, other: Any, alpha: Any) -> Tensor:
+    return _arithmetic(recorder, aten.add.Tensor, x, _scaled(other, alpha))
+
+
+@rule(aten.sub.Scalar, aten.sub.Tensor)
+def sub(recorder: Recorder, x: Tensor, other: Any, alpha: Any) -> Tensor:
+    return _arithmetic(recorder, aten.sub.Tensor, x, _scaled(other, alpha))
+
+
+@rule(aten.rsub.Scalar, aten.rsub.Tensor)
+def rsub(recorder: Recorder, x: Tensor, other: Any, alpha: Any) -> Tensor:
+    like = recorder.fake_call(aten.sub.Tensor, x, other)
+    return pointwise(recorder, aten.sub.Tensor, [other, _scaled(x, alpha)], like)
+
+
+@rule(aten.mul.Scalar)
+def mul(recorder: Recorder, x: Tensor, other: Any) -> Tensor:
+    return _arithmetic(recorder, aten.mul.Tensor, x, other)
+
+
+@rule(aten.div.Scalar)
+def div(recorder: Recorder, x: Tensor, other: Any) -> Tensor:
+    return _arithmetic(recorder, aten.div.Tensor, x, other)
+
+
+def _scaled(operand: Any, alpha: Any) -> Any:
+    return operand if certain(alpha == 1) else operand * alpha
+
+
+def _arithmetic(recorder: Recorder, op: OpOverload, *args: Any) -> Tensor:
+    return pointwise(recorder, op, list(args), recorder.fake_call(op, *args))
+
+
+@rule(aten.remainder.Tensor, aten.remainder.Scalar, aten.remainder.Scalar_Tensor)
+def remainder(recorder: Recorder, x: Any, divisor: Any) -> Tensor:
+    """The kernel gives an integer remainder the sign of the dividend, as C does."""
+    dtype = torch.result_type(x, divisor)
+    is_positive = not isinstance(divisor, Tensor) and certain(divisor > 0)
+    x, divisor = as_dtype(x, dtype), as_dtype(divisor, dtype)
+    like = recorder.fake_call(aten.mul.Tensor, x, divisor)
+    if dtype.is_floating_point:
+        rest = pointwise(recorder, aten.fmod.Tensor, [x, divisor], like)
+    else:
+        rest = pointwise(recorder, aten.remainder.Tensor, [x, divisor], like)
+    if is_positive:
+        return torch.where(rest < 0, rest + divisor, rest)
+    return torch.where((rest != 0) & ((rest < 0) != (divisor < 0)), rest + divisor, rest)
+
+
+@rule(aten.pow.Tensor_Scalar)
+def power(recorder: Recorder, x: Tensor, exponent: Any) -> Any:
+    """Eager multiplies for these too, and delegates can."""
+    if not torch.result_type(x, exponent).is_floating_point:
+        x = x.to(torch.result_type(x, exponent))
+        return x * x if certain(exponent == 2) else x ** torch.full((), exponent)
+    if x.dtype != torch.float32 or not isinstance(exponent, int | float):
+        return NotImplemented
+    shortcuts = {2: lambda: x * x, 3: lambda: x * x * x, 0.5: x.sqrt, -0.5: x.rsqrt}
+    return shortcuts[exponent]() if exponent in shortcuts else NotImplemented
+
+
+@rule(aten.masked_fill.Scalar, aten.masked_fill.Tensor)
+def masked_fill(recorder: Recorder, x: Tensor, mask: Tensor, fill: Any) -> Tensor:
+    fill = fill.to(x.dtype) if isinstance(fill, Tensor) else x.new_full((), fill)
+    return torch.where(mask, fill, x)

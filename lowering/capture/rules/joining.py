@@ -1,0 +1,49 @@
+"""Putting tensors, or parts of one, end to end."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._prims_common import canonicalize_dims
+from torch.fx.experimental.symbolic_shapes import statically_known_true as certain
+
+from multientry.lowering.capture.recorder import Recorder
+from multientry.lowering.capture.rules import rule
+from multientry.lowering.sizes import shape_of
+
+aten = torch.ops.aten
+
+
+@rule(aten.cat.default)
+def cat(recorder: Recorder, tensors: list[Tensor], dim: int) -> Tensor:
+    like = recorder.fake_call(aten.cat.default, tensors, dim)
+    writer, dim = recorder.writer, dim % like.dim()
+    parts = tuple(
+        writer.cast(recorder.read(x), like.dtype)
+        for x in tensors
+        if x.dim() == like.dim() and not certain(x.shape[dim] == 0)
+    )
+    if len(parts) < 2:
+        return recorder.tensor(parts[0], like) if parts else torch.zeros_like(like)
+    joined = writer.call(aten.cat.default, parts, dim, dtype=like.dtype, shape=like.shape)
+    return recorder.tensor(joined, like)
+
+
+@rule(aten.stack.default)
+def stack(recorder: Recorder, tensors: list[Tensor], dim: int) -> Tensor:
+    return torch.cat([x.unsqueeze(dim) for x in tensors], dim)
+
+
+@rule(aten.roll.default)
+def roll(recorder: Recorder, x: Tensor, shifts: Any, dims: Any) -> Any:
+    """The kernel has to be told the dimensions, and PyTorch would ask whether `x` is empty."""
+    if x.dim() == 0:
+        return x.clone()
+    if not dims:
+        return x.flatten().roll(shifts, 0).view(x.shape)
+    value, dims = recorder.read(x), tuple(canonicalize_dims(x.dim(), dims))
+    return recorder.tensor(
+        recorder.writer.call(
+            aten.roll.default, value, shape_of(shifts), dims, dtype=x.dtype, shape=value.shape
+        )
+    )
