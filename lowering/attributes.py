@@ -74,9 +74,9 @@ class Attributes:
 
     def matching(self, pattern: str) -> list[str]:
         """The tensors that a dotted name or a glob selects. A module's name selects all of its."""
-        names = select(pattern, self.tensors)
+        names = select(pattern, self.own) or select(pattern, self.tensors)
         if not names:
-            known = ", ".join(list(self.tensors)[:12]) or "none"
+            known = ", ".join(self.own[:12]) or "none"
             raise Error(
                 f"The pattern {pattern!r} matches no tensor. "
                 f"Use a dotted name or a glob over the model's tensors, which include: {known}."

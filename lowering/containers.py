@@ -53,6 +53,7 @@ def containers_of(item: Any) -> list[Any]:
     members = {
         name: member
         for kind in type(item).__mro__
+        if "__slots__" in vars(kind)
         for name, member in vars(kind).items()
         if isinstance(member, types.MemberDescriptorType) and not name.endswith("__")
     }

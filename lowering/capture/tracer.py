@@ -122,8 +122,8 @@ class _Functions(TorchFunctionMode):
             return self._repoint(*args)
         if func in _LEAVES_THE_GRAPH:
             raise Error(f"It calls Tensor.{func.__name__}.\nStay with operators on tensors.")
-        if func in _DIFFERENTIATES:
-            raise Error("It takes a gradient with autograd.\nWrite the gradient's formula out.")
+        if func in _DIFFERENTIATES and not torch._C._are_functorch_transforms_active():
+            raise Error("It takes a gradient with autograd.\nUse torch.func, or the formula.")
         originals: dict[int, Tensor] = {}
         fakes: list[Tensor] = []
 

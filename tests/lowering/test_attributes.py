@@ -213,3 +213,12 @@ def test_a_random_number_from_python_is_refused_and_not_drawn(draw):
     with pytest.raises(multientry.Error, match=r"step changes(.|\n)*pass its values in"):
         built(fresh, step).export()
     assert draw(fresh) == first
+
+
+def test_a_glob_takes_the_models_tensors_before_those_of_globals(tmp_path):
+    def step(s, x):
+        return s.count.add_(x * table)
+
+    builder = built(module(count=torch.zeros(2)), step)
+    builder.share("*")
+    assert list(verified(builder, tmp_path).state) == ["count"]

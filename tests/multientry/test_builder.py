@@ -303,3 +303,13 @@ def test_state_can_be_read_as_a_list_of_numbers():
     pair.call("step", torch.randn(3, 3))
     pair.call("step", torch.randn(3, 3))
     pair.refuse("step", torch.randn(3, 3))
+
+
+@pytest.mark.parametrize("derivative", [torch.func.jacrev, torch.func.grad])
+def test_a_filter_may_take_a_derivative_with_torch_func(derivative):
+    def step(s, x):
+        s.guess -= 0.1 * derivative(lambda guess: (guess.sin() * x).sum())(s.guess)
+
+    pair = Twins(module(guess=torch.randn(3)), step=(step, (torch.ones(3),)))
+    pair.call("step", torch.randn(3))
+    pair.call("step", torch.randn(3))
