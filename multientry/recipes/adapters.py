@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from attrs import Factory, frozen
 from torch import nn
-from transformers.pytorch_utils import Conv1D
 
 from multientry.recipes.common import working_copy
 from multientry.state.errors import Error
 
 try:
     from transformers import PreTrainedModel, cache_utils
+    from transformers.pytorch_utils import Conv1D
 except ModuleNotFoundError as error:
     raise Error(
         'This recipe needs transformers. Install it with: pip install "multientry[transformers]"'

@@ -1,4 +1,6 @@
 import copy
+import runpy
+import sys
 
 import pytest
 import torch
@@ -219,3 +221,12 @@ def test_every_large_weight_of_gpt2_is_quantised():
 def test_a_choice_of_experts_costs_no_copy_of_the_cache():
     costs = recipes.causal_lm(tiny("mixtral"), max_length=32, chunk=4).export().costs
     assert costs["step"].copies == costs["prefill"].copies == ()
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_without_transformers_the_error_names_the_extra(monkeypatch):
+    for name in {"transformers", *sys.modules}:
+        if name.partition(".")[0] == "transformers":
+            monkeypatch.setitem(sys.modules, name, None)
+    with pytest.raises(multientry.Error, match=r"multientry\[transformers\]"):
+        runpy.run_module("multientry.recipes.adapters")
