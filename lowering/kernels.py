@@ -1,6 +1,7 @@
 """Which operators stock ExecuTorch has kernels for, and how they are called."""
 
 import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -62,11 +63,11 @@ def positional(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     return [*args, *(kwargs.get(argument.name, argument.default_value) for argument in rest)]
 
 
-def call_with(op: OpOverload, args: list[Any]) -> Any:
-    """Calls an operator with the arguments that `positional` gives."""
+def call_with(op: OpOverload, args: Sequence[Any], call: Callable[..., Any] | None = None) -> Any:
+    """Calls an operator, or `call` in its place, with the arguments that `positional` gives."""
     given = list(zip(op._schema.arguments, args, strict=True))
     keywords = {argument.name: arg for argument, arg in given if argument.kwarg_only}
-    return op(*args[: len(args) - len(keywords)], **keywords)
+    return (call or op)(*args[: len(args) - len(keywords)], **keywords)
 
 
 def by_name(op: OpOverload, args: tuple[Any, ...]) -> dict[str, Any]:

@@ -36,6 +36,11 @@ def is_contiguous(axes: Iterable[Axis]) -> bool:
     return [stride for _, stride in merged(axes)] in ([], [1])
 
 
+def extent(axes: Iterable[Axis]) -> Number:
+    """How far the last element lies from the first."""
+    return sum((size - 1) * stride for size, stride in axes)
+
+
 def compose(
     outer: Sequence[Axis], offset: Number, inner: Sequence[Axis], ranges: Ranges
 ) -> tuple[list[list[Axis]], Number] | None:

@@ -21,8 +21,6 @@ def dtype_named(name: str) -> torch.dtype:
     return dtype
 
 
-# A Python number goes into the runtime as a tensor with no dimensions, because the runtime
-# refuses a plain number that differs from the example's. Android cannot make a bool tensor.
 PASSING = {
     "positional": inspect.Parameter.POSITIONAL_ONLY,
     "either": inspect.Parameter.POSITIONAL_OR_KEYWORD,
@@ -30,6 +28,8 @@ PASSING = {
     "keyword": inspect.Parameter.KEYWORD_ONLY,
     "kwargs": inspect.Parameter.VAR_KEYWORD,
 }
+# A Python number goes into the runtime as a tensor with no dimensions, because the runtime
+# refuses a plain number that differs from the example's. Android cannot make a bool tensor.
 NUMBER_DTYPES = {"bool": torch.int64, "int": torch.int64, "float": torch.float64}
 
 

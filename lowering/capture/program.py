@@ -10,7 +10,7 @@ from multientry.lowering.capture.caches import Caches
 from multientry.lowering.capture.dimensions import dynamic_sizes
 from multientry.lowering.capture.join import Entry, join
 from multientry.lowering.capture.method import CapturedMethod, capture_method
-from multientry.lowering.capture.sharing import check_sharing, check_strides
+from multientry.lowering.capture.sharing import check_assignments
 from multientry.lowering.capture.sources import Sources
 from multientry.lowering.capture.trace import Subject
 from multientry.lowering.declarations import Declarations, MethodDeclaration
@@ -52,8 +52,7 @@ def capture(
             is_allowed = declarations.shared is None or source in state
             _check_write(method.subject.method.name, source, line, is_allowed)
             state.add(source)
-    check_sharing(captured, [tuple(sources.named(n).source for n in names) for names in untied])
-    check_strides(captured)
+    check_assignments(captured, [tuple(sources.named(n).source for n in names) for names in untied])
     read = {source for method in captured for _, t in method.pieces for source in t.sources}
     weights = (read | set(sources.behind(attributes.own))) - state
     ordered = sources.behind(sources.tensors)

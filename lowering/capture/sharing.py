@@ -2,15 +2,24 @@
 
 import networkx
 
+from multientry.lowering.capture.assignments import Assignments
 from multientry.lowering.capture.method import CapturedMethod
+from multientry.lowering.capture.trace import Subject
 from multientry.lowering.graph import Value
 from multientry.state.errors import explain
 
+_Facts = list[tuple[Subject, Assignments]]
 
-def check_sharing(captured: list[CapturedMethod], untied: list[tuple[Value, ...]]) -> None:
-    """Refuses a write in place to memory that eager may share and the file does not."""
+
+def check_assignments(captured: list[CapturedMethod], untied: list[tuple[Value, ...]]) -> None:
     facts = [(m.subject, t.assignments) for m in captured for _, t in m.pieces]
     moves = networkx.Graph([move for _, assignments in facts for move in assignments.moves])
+    _check_sharing(facts, moves, untied)
+    _check_strides(facts, moves)
+
+
+def _check_sharing(facts: _Facts, moves: networkx.Graph, untied: list[tuple[Value, ...]]) -> None:
+    """Refuses a write in place to memory that eager may share and the file does not."""
     groups = untied + [group for _, assignments in facts for group in assignments.sharing]
     groups += [(source,) for subject, _ in facts[:1] for source in subject.sources.entangled]
     shared: dict[Value, tuple[Value, ...]] = {}
@@ -31,10 +40,8 @@ def check_sharing(captured: list[CapturedMethod], untied: list[tuple[Value, ...]
                 )
 
 
-def check_strides(captured: list[CapturedMethod]) -> None:
+def _check_strides(facts: _Facts, moves: networkx.Graph) -> None:
     """Refuses code whose result depends on strides that an assignment changes in eager."""
-    facts = [(m.subject, t.assignments) for m in captured for _, t in m.pieces]
-    moves = networkx.Graph([move for _, assignments in facts for move in assignments.moves])
     restrided = {source for _, assignments in facts for source in assignments.restrided}
     for subject, assignments in facts:
         for source, line in assignments.reshaped.items():

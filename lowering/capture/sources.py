@@ -7,6 +7,7 @@ import torch
 from attrs import frozen
 
 from multientry.lowering.graph import Value
+from multientry.lowering.strides import extent
 from multientry.lowering.writer import constant
 
 
@@ -82,7 +83,7 @@ class Sources:
 def _span(tensor: torch.Tensor) -> range:
     if tensor.numel() == 0:
         return range(0)
-    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    last = extent(zip(tensor.shape, tensor.stride(), strict=True))
     return range(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size())
 
 

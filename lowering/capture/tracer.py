@@ -192,11 +192,11 @@ def _call(func: Any, args: Any, kwargs: Any) -> Any:
         return subscripts.get(*args)
     if func is Tensor.__setitem__ and subscripts.is_plain(args[1]):
         return subscripts.put(*args)
-    # As operators these have to give a real bool, and not one that is known only at run time.
-    if func in (torch.equal, Tensor.equal):
-        return args[0].shape == args[1].shape and torch.eq(*args).all().item()
     if func is Tensor.tolist:
         return args[0].tolist()
+    # As operators these have to give a real bool, and not one that is known only at run time.
+    if func in (torch.equal, Tensor.equal):
+        return arithmetic.are_equal(*args)
     if func in (torch.allclose, Tensor.allclose):
         return torch.isclose(*args, **kwargs).all().item()
     if func in (torch.tensor, torch.as_tensor, Tensor.new_tensor) and args:

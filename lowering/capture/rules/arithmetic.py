@@ -165,4 +165,8 @@ def whole(recorder: Recorder, x: Tensor) -> Any:
 
 @rule(aten.equal.default)
 def equal(recorder: Recorder, x: Tensor, y: Tensor) -> Any:
+    return are_equal(x, y)
+
+
+def are_equal(x: Tensor, y: Tensor) -> Any:
     return x.shape == y.shape and (x == y).all().item()

@@ -1,5 +1,6 @@
 """Tensors made from numbers alone."""
 
+import functools
 import math
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true as certa
 from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.capture.rules import rule
 from multientry.lowering.graph import Value
+from multientry.lowering.kernels import by_name, call_with
 from multientry.lowering.sizes import plain, shape_of
 
 aten = torch.ops.aten
@@ -21,10 +23,8 @@ def _filler(op: OpOverload, fill: Any) -> None:
 
     @rule(op)
     def factory(recorder: Recorder, *args: Any) -> Tensor:
-        given = list(zip(op._schema.arguments, args, strict=True))
-        keywords = {argument.name: arg for argument, arg in given if argument.kwarg_only}
-        like = recorder.fake_call(op, *args[: len(args) - len(keywords)], **keywords)
-        number = next((arg for argument, arg in given if argument.name == fill), fill)
+        like = call_with(op, args, functools.partial(recorder.fake_call, op))
+        number = by_name(op, args).get(fill, fill)
         return recorder.tensor(_full(recorder, like, plain(number)), like)
 
 

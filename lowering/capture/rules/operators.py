@@ -9,7 +9,7 @@ from torch._decomp import decomposition_table
 from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
 
-from multientry.lowering.capture.recorder import Recorder, View, untraced
+from multientry.lowering.capture.recorder import Recorder, untraced
 from multientry.lowering.capture.rules.copies import refuse_smearing
 from multientry.lowering.capture.rules.elementwise import pointwise, wide
 from multientry.lowering.capture.rules.views import require
@@ -23,6 +23,7 @@ from multientry.lowering.kernels import (
     positional,
 )
 from multientry.lowering.sizes import plain, shape_of
+from multientry.lowering.strides import extent
 from multientry.lowering.writer import constant
 from multientry.state.errors import Error
 
@@ -256,13 +257,10 @@ def _custom(recorder: Recorder, op: OpOverload, args: tuple[Any, ...], kwargs: A
 
 def _may_overlap(recorder: Recorder, *pair: Tensor) -> bool:
     one, other = map(recorder.view_of, pair)
-
-    def ends_before(view: View, start: Any) -> bool:
-        last = view.offset + sum((size - 1) * step for size, step in view.axes)
-        return recorder.writer.ranges.at_most(last + 1, start)
-
-    is_apart = ends_before(one, other.offset) or ends_before(other, one.offset)
-    return one.memory is other.memory and not is_apart
+    return one.memory is other.memory and not any(
+        recorder.writer.ranges.at_most(first.offset + extent(first.axes) + 1, second.offset)
+        for first, second in ((one, other), (other, one))
+    )
 
 
 def _define_sizes(recorder: Recorder, results: list[Value]) -> None:

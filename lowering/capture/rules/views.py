@@ -13,7 +13,7 @@ from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.capture.rules import rule
 from multientry.lowering.capture.rules.integers import distance, span_bounds
 from multientry.lowering.sizes import dense_strides, equal, plain, quotient, shape_of
-from multientry.lowering.strides import is_contiguous, merged
+from multientry.lowering.strides import extent, is_contiguous, merged
 
 aten = torch.ops.aten
 
@@ -120,7 +120,7 @@ def as_strided(recorder: Recorder, x: Tensor, sizes: Any, strides: Any, offset: 
     view = recorder.view_of(x)
     shift = 0 if offset is None else plain(offset) - view.offset
     start = recorder.symbols.symint(plain(view.offset + shift))
-    last = start + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
+    last = start + extent(zip(sizes, strides, strict=True))
     room = recorder.symbols.symint(plain(view.memory.first.numel))
     message = "a strided view is out of range for its memory"
     for number in (start, *sizes, *strides):
