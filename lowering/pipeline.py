@@ -6,35 +6,41 @@ from typing import Any
 import torch
 from attrs import evolve, frozen
 
-from multientry.lowering import generated
-from multientry.lowering.attention import lower_attention
-from multientry.lowering.attributes import borrowed
 from multientry.lowering.audit import audit
+from multientry.lowering.backends import partition
+from multientry.lowering.capture import generated
+from multientry.lowering.capture.declarations import (
+    ConstantDeclaration,
+    Declarations,
+    ResetDeclaration,
+)
 from multientry.lowering.capture.join import Entry
 from multientry.lowering.capture.program import CapturedProgram, capture
-from multientry.lowering.constants import fold, weights_digest
-from multientry.lowering.declarations import ConstantDeclaration, Declarations, ResetDeclaration
+from multientry.lowering.capture.python.attributes import borrowed
 from multientry.lowering.emit.container import assemble
 from multientry.lowering.emit.method import emit_method
 from multientry.lowering.emit.segments import Segments
-from multientry.lowering.graph import Function, Value, pruned
-from multientry.lowering.layout import Layout, lay_out
-from multientry.lowering.options import Options
-from multientry.lowering.partition import partition
-from multientry.lowering.plan import plan
-from multientry.lowering.pools import pools_as_kernels
-from multientry.lowering.products import (
+from multientry.lowering.ir.constants import weights_digest
+from multientry.lowering.ir.graph import Function, Value, pruned
+from multientry.lowering.ir.layout import Layout
+from multientry.lowering.ir.options import Options
+from multientry.lowering.ir.writer import rewrite
+from multientry.lowering.memory import costs
+from multientry.lowering.memory.layout import lay_out
+from multientry.lowering.memory.placement import place
+from multientry.lowering.memory.plan import plan
+from multientry.lowering.passes.attention import lower_attention
+from multientry.lowering.passes.folding import fold
+from multientry.lowering.passes.max_pooling import max_pooling_as_kernels
+from multientry.lowering.passes.products import (
     products_as_kernels,
     share_repeats,
     skip_empty_products,
     split_by_head,
 )
-from multientry.lowering.quantize import Quantized, quantize, quantized_sources
-from multientry.lowering.scalars import lower_numbers
-from multientry.lowering.schedule import schedule
-from multientry.lowering.writer import rewrite
-from multientry.lowering.writes import costs
-from multientry.lowering.writes.placement import place
+from multientry.lowering.passes.quantize import Quantized, quantize, quantized_sources
+from multientry.lowering.passes.scalars import lower_numbers
+from multientry.lowering.passes.schedule import schedule
 from multientry.state.errors import Error
 from multientry.state.manifest import FORMAT_VERSION, Manifest, Method
 
@@ -57,11 +63,13 @@ def lower(
     declarations: Declarations, options: Options, report: Progress
 ) -> tuple[Manifest, tuple[bytes, ...]]:
     if not declarations.entry_points:
-        raise Error("The builder has no method to export. Add one with builder.method(...).")
+        raise Error("The builder has no method to export.", "Add one with builder.method(...).")
     with borrowed(declarations) as attributes, torch.no_grad():
         captured = capture(declarations, attributes, report)
-        layout = lay_out(captured.state, captured.sources)
-        quantized = quantized_sources(attributes, captured, options.quantize)
+        layout = lay_out(captured.state, captured.buffers())
+        state = [buffer.name for buffer in layout.buffers]
+        tensors, sources = captured.sources.tensors, captured.named_weights()
+        quantized = quantized_sources(attributes.model, tensors, sources, state, options.quantize)
         shared = _Shared(options, layout, quantized, {}, Segments(), report)
         lowered = [
             _lower_method(entry, shared) for entry in _entries(declarations, captured, layout)
@@ -83,9 +91,9 @@ def lower(
     report("audit", "")
     if findings := audit(parts[0]):
         raise Error(
-            "The audit found faults in the program's memory plan, so it was not exported:\n"
-            + "".join(f"  {finding}\n" for finding in findings[:5])
-            + "This is a bug in multientry. Please report it, with the model."
+            "The audit found faults in the program's memory plan, so it was not exported:"
+            + "".join(f"\n  {finding}" for finding in findings[:5]),
+            "This is a bug in multientry. Please report it, with the model.",
         )
     return manifest, parts
 
@@ -115,7 +123,7 @@ def _optimised(function: Function, shared: _Shared) -> Function:
     shared.report("partition", function.name)
     function = schedule(function)
     function = partition(function, shared.options)
-    return fold(pools_as_kernels(products_as_kernels(function)), shared.folded)
+    return fold(max_pooling_as_kernels(products_as_kernels(function)), shared.folded)
 
 
 def _lower_method(entry: Entry, shared: _Shared) -> tuple[Method, Any]:

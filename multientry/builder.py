@@ -8,8 +8,7 @@ import attrs
 import torch
 from torch import nn
 
-from multientry.lowering.attributes import borrowed
-from multientry.lowering.declarations import (
+from multientry.lowering.capture.declarations import (
     BufferDeclaration,
     ConstantDeclaration,
     Declarations,
@@ -17,9 +16,10 @@ from multientry.lowering.declarations import (
     MethodDeclaration,
     ResetDeclaration,
 )
-from multientry.lowering.options import Options
+from multientry.lowering.capture.python.attributes import borrowed
+from multientry.lowering.capture.trees import map_leaves
+from multientry.lowering.ir.options import Options
 from multientry.lowering.pipeline import lower
-from multientry.lowering.trees import map_leaves
 from multientry.program import Program
 from multientry.progress import progress
 from multientry.state.errors import Error
@@ -49,8 +49,9 @@ class Builder:
         model = self._declarations.model
         if hasattr(model, name) and not hasattr(nn.Module, name):
             raise Error(
-                f"The model already has an attribute {name!r}. Pick another name, or make "
-                f"the model's own tensor state with builder.share({name!r})."
+                f"The model already has an attribute {name!r}.",
+                "Pick another name, or make the model's own tensor state with "
+                f"builder.share({name!r}).",
             )
         self._declare(buffers=(*self._declarations.buffers, buffer))
 
@@ -99,14 +100,14 @@ class Builder:
                 fn, example=example, dynamic_shapes=dynamic_shapes, name=name
             )
         if not callable(fn):
-            raise Error(f"method got {fn!r}. Pass a function, or a method of the model.")
+            raise Error(f"method got {fn!r}.", "Pass a function, or a method of the model.")
         function = fn.forward if isinstance(fn, nn.Module) else fn
         if name is None:
             name = getattr(function, "__name__", "<lambda>")
         if not isinstance(example, tuple | list):
             raise Error(
-                f"The example of {name} is a {type(example).__name__}. "
-                "Pass a tuple of arguments, as in example=(x,)."
+                f"The example of {name} is a {type(example).__name__}.",
+                "Pass a tuple of arguments, as in example=(x,).",
             )
         takes_model = not inspect.ismethod(function)
         self._add(MethodDeclaration(name, function, takes_model, tuple(example), dynamic_shapes))

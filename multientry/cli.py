@@ -106,7 +106,7 @@ def inspect(
 ) -> None:
     """Show a program's methods, state, constants and costs, and audit it."""
     if method and picture is None:
-        raise Error("--method chooses what to draw. Add --picture FILE.")
+        raise Error("--method chooses what to draw.", "Add --picture FILE.")
     if picture is not None:
         _check_output(picture, source=program)
     from multientry.inspection.report import examine
@@ -170,11 +170,11 @@ def _say(text: str) -> None:
 def _check_output(output: Path, source: Path) -> None:
     """Refuses before the work, which may take minutes, what would fail or do harm after it."""
     if output.is_dir():
-        raise Error(f"Cannot write {output}: it is a folder. Name a file.")
+        raise Error(f"Cannot write {output}: it is a folder.", "Name a file.")
     if not output.parent.is_dir():
-        raise Error(f"Cannot write {output}: there is no folder {output.parent}. Make it first.")
+        raise Error(f"Cannot write {output}: there is no folder {output.parent}.", "Make it first.")
     if output.exists() and source.exists() and output.samefile(source):
-        raise Error(f"Cannot write {output}: it is this command's input. Name another file.")
+        raise Error(f"Cannot write {output}: it is this command's input.", "Name another file.")
 
 
 @contextmanager

@@ -21,8 +21,8 @@ def find_builder(target: str) -> Builder:
     if not (source and name.isidentifier()):
         file = target if target and not colon else "model.py"
         raise Error(
-            f"{target} does not name a builder. "
-            f"Give the file and the variable, as in {file}:builder."
+            f"{target} does not name a builder.",
+            f"Give the file and the variable, as in {file}:builder.",
         )
     with _users_code(source):
         module = _run(Path(source)) if _is_path(source) else _import(source)
@@ -40,8 +40,8 @@ def find_builder(target: str) -> Builder:
             found = found()
     if not isinstance(found, Builder):
         raise Error(
-            f"{target} gives a value of type {type(found).__name__}. "
-            "Name a multientry.Builder, or a function without arguments that returns one."
+            f"{target} gives a value of type {type(found).__name__}.",
+            "Name a multientry.Builder, or a function without arguments that returns one.",
         )
     return found
 
@@ -52,7 +52,7 @@ def _is_path(source: str) -> bool:
 
 def _run(path: Path) -> ModuleType:
     if not path.is_file():
-        raise Error(f"{path} is not a file. Give the Python file that makes the builder.")
+        raise Error(f"{path} is not a file.", "Give the Python file that makes the builder.")
     sys.path.insert(0, str(path.resolve().parent))
     # Under its own name, a file such as types.py would stand in for another module.
     name = "__multientry_target__"

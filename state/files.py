@@ -25,7 +25,7 @@ def open_regular(path: str | os.PathLike[str]) -> BinaryIO:
         cause = "it is not a regular file"
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or str(error)
-    raise Error(f"Cannot read {os.fsdecode(path)}: {cause}. Check the path.")
+    raise Error(f"Cannot read {os.fsdecode(path)}: {cause}.", "Check the path.")
 
 
 def write_atomically(path: str | os.PathLike[str], parts: Iterable[bytes | memoryview]) -> None:
@@ -34,7 +34,9 @@ def write_atomically(path: str | os.PathLike[str], parts: Iterable[bytes | memor
     draft = target.parent / f".{uuid.uuid4().hex}.part"
     try:
         if target.exists() and not (target.is_file() or target.is_dir()):
-            raise Error(f"Cannot write {os.fspath(path)}: it is a device or a pipe. Name a file.")
+            raise Error(
+                f"Cannot write {os.fspath(path)}: it is a device or a pipe.", "Name a file."
+            )
         try:
             with draft.open("xb") as file:
                 if target.is_file():
@@ -47,6 +49,6 @@ def write_atomically(path: str | os.PathLike[str], parts: Iterable[bytes | memor
             draft.unlink(missing_ok=True)
     except OSError as error:
         raise Error(
-            f"Cannot write {os.fspath(path)}: {error.strerror}. "
-            "Name a file in a folder that exists, is writable and has room."
+            f"Cannot write {os.fspath(path)}: {error.strerror}.",
+            "Name a file in a folder that exists, is writable and has room.",
         ) from error

@@ -40,3 +40,7 @@ class Buffer:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     start: int
+
+
+def aligned(offset: int, alignment: int = ALIGNMENT) -> int:
+    return -(-offset // alignment) * alignment

@@ -50,9 +50,9 @@ def read_snapshot(path: str | os.PathLike[str]) -> Snapshot:
     with open_regular(path) as file:
         name, data = os.fsdecode(path), file.read(9)
         if not data:
-            raise Error(f"{name} is empty. Save the snapshot again.")
+            raise Error(f"{name} is empty.", "Save the snapshot again.")
         if len(data) == 9 and data[8:] != b"{":
-            raise Error(f"{name} is not a snapshot. Name a file that snapshot.save wrote.")
+            raise Error(f"{name} is not a snapshot.", "Name a file that snapshot.save wrote.")
     try:
         with safetensors.safe_open(name, "pt") as stored:
             metadata = stored.metadata() or {}
@@ -69,20 +69,21 @@ def read_snapshot(path: str | os.PathLike[str]) -> Snapshot:
         ValueError,
         safetensors.SafetensorError,
     ) as error:
-        raise Error(f"{name} is cut off or damaged. Save the snapshot again.") from error
+        raise Error(f"{name} is cut off or damaged.", "Save the snapshot again.") from error
 
 
 def _check_format(metadata: dict[str, str], name: str) -> None:
     if metadata.get("format") != FORMAT:
         raise Error(
-            f"{name} is a safetensors file, but not a snapshot. "
-            "Name a file that snapshot.save wrote."
+            f"{name} is a safetensors file, but not a snapshot.",
+            "Name a file that snapshot.save wrote.",
         )
     version = int(metadata["version"])
     if version > FORMAT_VERSION:
         raise Error(
             f"{name} has format version {version}, which is newer than the version "
-            f"{FORMAT_VERSION} that this multientry reads. Upgrade multientry."
+            f"{FORMAT_VERSION} that this multientry reads.",
+            "Upgrade multientry.",
         )
     if version < 1:
         raise ValueError(f"there is no format version {version}")

@@ -7,11 +7,11 @@ from typing import Any
 import sympy
 import torch
 from attrs import frozen
-from torch.export import Dim
-from torch.export.dynamic_shapes import ShapesCollection, _DerivedDim, _DimHint, _DimHintType
+from torch.export import Dim, ShapesCollection
 
-from multientry.lowering.declarations import MethodDeclaration
-from multientry.lowering.trees import flatten, map_leaves
+from multientry.lowering.capture.declarations import MethodDeclaration
+from multientry.lowering.capture.trees import flatten, map_leaves
+from multientry.lowering.upstream.symbolic import DerivedDim, DimHint, DimHintType, dims_in
 from multientry.state.errors import Error
 
 
@@ -39,7 +39,7 @@ def dynamic_sizes(method: MethodDeclaration) -> list[dict[int, Scaled]]:
     """For each leaf of the arguments, its dynamic sizes by dimension."""
     arguments, shapes = method.arguments(), method.dynamic_shapes
     if isinstance(shapes, ShapesCollection):
-        shapes = map_leaves(lambda leaf: shapes._shapes.get(id(leaf)), arguments)
+        shapes = map_leaves(lambda leaf: dims_in(shapes, leaf), arguments)
     reader = _Reader(method.name)
     by_name = _by_parameter(method, arguments, shapes)
     return [
@@ -64,8 +64,8 @@ def _by_parameter(method: MethodDeclaration, arguments: dict[str, Any], shapes: 
     elif not shapes or (isinstance(shapes, dict) and shapes.keys() <= arguments.keys()):
         return shapes or {}
     raise Error(
-        f"The dynamic_shapes of {method.name} do not fit its arguments ({', '.join(arguments)}). "
-        "Pass a tuple with an entry for each, or a dict by name."
+        f"The dynamic_shapes of {method.name} do not fit its arguments ({', '.join(arguments)}).",
+        "Pass a tuple with an entry for each, or a dict by name.",
     )
 
 
@@ -91,16 +91,16 @@ class _Reader:
         return [{dim: size for dim, size in sizes.items() if size is not None}]
 
     def size(self, example: int, entry: Any, path: str, dim: int) -> Scaled | None:
-        if isinstance(entry, _DimHint) and entry.type is not _DimHintType.STATIC:
+        if isinstance(entry, DimHint) and entry.type is not DimHintType.STATIC:
             bounds = (entry.min or 0, math.inf if entry.max is None else entry.max)
-            automatic = entry.type is _DimHintType.AUTO
+            automatic = entry.type is DimHintType.AUTO
             return self.scaled(Dimension(f"{path}.shape[{dim}]", *bounds, example, automatic), path)
-        if entry is None or isinstance(entry, _DimHint) or entry == example:
+        if entry is None or isinstance(entry, DimHint) or entry == example:
             return None
         if not isinstance(entry, Dim):
             raise self.misfit(path, f"its size {example} is not {entry!r}")
         root, scale, shift = entry, 1, 0
-        if isinstance(entry, _DerivedDim):
+        if isinstance(entry, DerivedDim):
             root, shift = entry.root, int(entry.fn(sympy.Integer(0)))
             scale = int(entry.fn(sympy.Integer(1))) - shift
         if (example - shift) % scale:
@@ -123,6 +123,6 @@ class _Reader:
 
     def misfit(self, path: str, reason: str) -> Error:
         return Error(
-            f"The example of {self.method} does not fit dynamic_shapes at {path}: {reason}. "
-            "Change one of the two."
+            f"The example of {self.method} does not fit dynamic_shapes at {path}: {reason}.",
+            "Change one of the two.",
         )

@@ -8,16 +8,16 @@ from typing import Any
 import sympy
 import torch
 from attrs import evolve, frozen
-from torch.utils._sympy.functions import FloorDiv
 
 from multientry.lowering.capture.dimensions import Dimension, Scaled
 from multientry.lowering.capture.method import CapturedMethod
 from multientry.lowering.capture.trace import Box, Trace
-from multientry.lowering.graph import Body, Function, Op, Value, map_values
-from multientry.lowering.sizes import Ranges, interval, plain, shape_of
-from multientry.lowering.trees import describe, flatten, map_specs
-from multientry.lowering.writer import Writer
-from multientry.state.errors import Error, explain
+from multientry.lowering.capture.trees import describe, flatten, map_specs
+from multientry.lowering.ir.graph import Body, Function, Op, Value, map_values
+from multientry.lowering.ir.sizes import Ranges, interval, plain, shape_of
+from multientry.lowering.ir.writer import Writer
+from multientry.lowering.upstream.symbolic import FloorDiv
+from multientry.state.errors import Error, Refusal
 from multientry.state.signature import (
     NUMBER_DTYPES,
     PASSING,
@@ -95,14 +95,16 @@ def _bounds(captured: CapturedMethod) -> dict[Dimension, tuple[int, int]]:
         if not low <= dimension.example <= high:
             raise Error(
                 f"The example does not fit {name}: {dimension.name} is {dimension.example}, and "
-                f"the code needs {low} to {high}. Pass an example that the method accepts."
+                f"the code needs {low} to {high}.",
+                "Pass an example that the method accepts.",
             )
         if low == high and dimension.low < dimension.high and not dimension.automatic:
             checks = [node.line for node in captured.pieces[0][1].nodes if node.op is Op.ASSERT]
-            raise explain(
-                f"{name} works only if {dimension.name} is {low}, but that size is dynamic.",
-                checks[0] if checks else "",
+            raise Refusal(
+                f"works only if {dimension.name} is {low}, but that size is dynamic.",
                 "Take it out of dynamic_shapes, or write the code for any size.",
+                method=name,
+                line=checks[0] if checks else "",
             )
         bounds[dimension] = (low, high)
     return bounds
@@ -168,8 +170,9 @@ def _choose(
     ranks = [[len(value.shape) for value in block.results] for block in blocks]
     if ranks[0] != ranks[1] or spec != captured.pieces[index + 1][1].spec:
         raise Error(
-            f"What {captured.subject.method.name} returns has another rank, dtype or structure for "
-            "some dynamic sizes. Narrow the Dim, or give squeeze the dimensions to drop."
+            f"What {captured.subject.method.name} returns has another rank, dtype or structure "
+            "for some dynamic sizes.",
+            "Narrow the Dim, or give squeeze the dimensions to drop.",
         )
     merged = iter(writer.cond(inside, blocks, writer.ranges.new_symbol))
     outcome = [next(merged) if isinstance(x, Value) else x for x in passed]

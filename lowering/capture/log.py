@@ -7,9 +7,10 @@ from typing import Any
 import sympy
 import torch
 from attrs import frozen
-from torch.utils import _pytree as pytree
 
-from multientry.lowering.sizes import plain
+from multientry.lowering.ir.sizes import plain
+from multientry.lowering.upstream.pytrees import pytree
+from multientry.lowering.upstream.symbolic import original_expression
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -30,7 +31,7 @@ def logged_numbers(log: list[Any], symbols: dict[Any, Any]) -> list[Any]:
         if isinstance(leaf, slice):
             return [number(bound) for bound in (leaf.start, leaf.stop, leaf.step)]
         if isinstance(leaf, SYMBOLIC):
-            expr = sympy.sympify(leaf.node._expr).xreplace(symbols)
+            expr = sympy.sympify(original_expression(leaf)).xreplace(symbols)
             leaf = ... if getattr(expr, "free_symbols", None) else plain(expr)
         return leaf if isinstance(leaf, int | float | str) else ...
 

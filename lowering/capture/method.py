@@ -13,15 +13,15 @@ import sympy
 from attrs import frozen
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from multientry.lowering.capture.assignments import BadAssignment, Untie
-from multientry.lowering.capture.lines import line_of, line_that_causes
 from multientry.lowering.capture.log import alike
+from multientry.lowering.capture.python.assignments import BadAssignment, Untie
+from multientry.lowering.capture.python.lines import line_of, line_that_causes
 from multientry.lowering.capture.symbols import WIDEST_SPLIT, outcomes
 from multientry.lowering.capture.trace import Box, BranchOnDimensions, Subject, Trace, trace
-from multientry.lowering.graph import Body, walk
-from multientry.lowering.trees import flatten
+from multientry.lowering.capture.trees import flatten
+from multientry.lowering.ir.graph import Body, walk
 from multientry.state import limits
-from multientry.state.errors import Error, explain
+from multientry.state.errors import Error, Refusal
 
 _SYMBOLS_PER_TRACE = 1_000_000
 
@@ -92,12 +92,13 @@ def _pieces(
             pending += itertools.islice(_split(box, branch), limits.SIZE_RANGES + 1)
             if len(pending) + len(pieces) > limits.SIZE_RANGES or not _is_splittable(box, branch):
                 fact = branch.fact.xreplace({s: sympy.Symbol(d.name) for s, d in _named(branch)})
-                raise explain(
-                    f"{name} takes a path in Python that holds only if {fact}, and dynamic_shapes "
-                    "allows too many other cases.",
-                    branch.line,
+                raise Refusal(
+                    f"takes a path in Python that holds only if {fact}, and dynamic_shapes allows "
+                    "too many other cases.",
                     "Write x.shape[0] for len(x), and torch.sym_sqrt or a tensor for math's "
                     "functions. Else narrow the Dim or derive it from another, or use torch.cond.",
+                    method=name,
+                    line=branch.line,
                 ) from None
         except Untie:
             raise
@@ -109,11 +110,11 @@ def _pieces(
             pending += _without_least(box)
     for _, piece in pieces:
         if (line := _unbounded(piece)) is not None:
-            raise explain(
-                f"{name} has a tensor whose size has no upper bound, so its memory cannot be "
-                "planned.",
-                line,
+            raise Refusal(
+                "has a tensor whose size has no upper bound, so its memory cannot be planned.",
                 "Give each Dim a max, and bound a size from .item() with torch._check(n <= limit).",
+                method=name,
+                line=line,
             )
     return pieces
 
@@ -164,18 +165,18 @@ def _explained(subject: Subject, error: Exception, again: Callable[[], Any]) -> 
     if isinstance(error, BadAssignment):
         line = line_that_causes(lambda: error.name in subject.attributes.changes(), again)
     if isinstance(error, Error):
-        cause, _, remedy = str(error).partition("\n")
-        cause = f"{name} {cause[3:]}" if cause.startswith("It ") else f"In {name}: {cause}"
-        return explain(cause, line, remedy)
+        return error.located(name, line)
     if isinstance(error, GuardOnDataDependentSymNode):
-        return explain(
-            f"{name} needs, in Python, a value that a tensor holds only at run time.",
-            line,
+        return Refusal(
+            "needs, in Python, a value that a tensor holds only at run time.",
             "Use torch.where or torch.cond for a choice, .item() in place of int() or float(), "
             "and torch._check to state what holds.",
+            method=name,
+            line=line,
         )
-    return explain(
-        f"{name} fails on its example with {type(error).__name__}: {error}",
-        line,
+    return Refusal(
+        f"fails on its example with {type(error).__name__}: {error}",
         "Pass an example= that the method accepts, and keep to operators on tensors.",
+        method=name,
+        line=line,
     )

@@ -4,18 +4,20 @@ from collections.abc import Callable
 
 from attrs import frozen
 
-from multientry.lowering.attributes import Attributes
-from multientry.lowering.capture.assignments import Untie
-from multientry.lowering.capture.caches import Caches
+from multientry.lowering.capture.declarations import Declarations, MethodDeclaration
 from multientry.lowering.capture.dimensions import dynamic_sizes
 from multientry.lowering.capture.join import Entry, join
 from multientry.lowering.capture.method import CapturedMethod, capture_method
-from multientry.lowering.capture.sharing import check_assignments
+from multientry.lowering.capture.python.assignments import Untie
+from multientry.lowering.capture.python.attributes import Attributes
+from multientry.lowering.capture.python.caches import Caches
+from multientry.lowering.capture.python.sharing import check_assignments
 from multientry.lowering.capture.sources import Sources
 from multientry.lowering.capture.trace import Subject
-from multientry.lowering.declarations import Declarations, MethodDeclaration
-from multientry.lowering.graph import Value
-from multientry.state.errors import Error, explain
+from multientry.lowering.capture.trees import check_tensor
+from multientry.lowering.ir.graph import Value
+from multientry.state.errors import Error, Refusal
+from multientry.state.layout import Buffer
 
 
 @frozen(eq=False)
@@ -29,6 +31,19 @@ class CapturedProgram:
     sources: Sources
     state: list[Value]
     weights: list[Value]
+
+    def buffers(self) -> tuple[Buffer, ...]:
+        buffers = []
+        for number, source in enumerate(self.state):
+            for name in source.names:
+                tensor, at = self.sources.tensors[name], self.sources.named(name)
+                check_tensor(tensor, f"The buffer {name}")
+                buffers.append(Buffer(name, number, tuple(tensor.shape), at.strides, at.start))
+        return tuple(buffers)
+
+    def named_weights(self) -> dict[str, Value]:
+        """The source behind each named tensor that is not state."""
+        return {name: source for source in self.weights for name in source.names if name}
 
 
 def capture(
@@ -105,14 +120,16 @@ def _written(method: CapturedMethod) -> dict[Value, str]:
 def _check_write(method: str, source: Value, line: str, is_allowed: bool) -> None:
     name = source.names[0] if source.names else ""
     if not name:
-        raise explain(
-            f"{method} writes a tensor that is neither the model's nor an argument.",
-            line,
+        raise Refusal(
+            "writes a tensor that is neither the model's nor an argument.",
             "Declare it with builder.buffer(...), or write to a copy.",
+            method=method,
+            line=line,
         )
     if not is_allowed:
-        raise explain(
-            f"{method} writes {name}, which is not declared as state.",
-            line,
+        raise Refusal(
+            f"writes {name}, which is not declared as state.",
             f'Add "{name}" to builder.share(...), or write to a copy.',
+            method=method,
+            line=line,
         )

@@ -8,20 +8,20 @@ from typing import Any
 import sympy
 import torch
 from attrs import frozen
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.utils._python_dispatch import _disable_current_modes
 
 from multientry.lowering.capture.sources import Sources
 from multientry.lowering.capture.strided import write_strided
 from multientry.lowering.capture.symbols import Flag, Symbols
-from multientry.lowering.evaluate import constant_cone
-from multientry.lowering.graph import Op, Value
-from multientry.lowering.sizes import Number, dense_strides, equal, magnitude, plain, shape_of
-from multientry.lowering.sizes import stride_of as plain_stride
-from multientry.lowering.strides import Axis, is_contiguous
-from multientry.lowering.trees import check_tensor
-from multientry.lowering.writer import Writer
-from multientry.state.errors import Error
+from multientry.lowering.capture.trees import check_tensor
+from multientry.lowering.ir.evaluate import constant_cone
+from multientry.lowering.ir.graph import Op, Value
+from multientry.lowering.ir.sizes import Number, dense_strides, equal, magnitude, plain, shape_of
+from multientry.lowering.ir.sizes import stride_of as plain_stride
+from multientry.lowering.ir.strides import Axis, is_contiguous
+from multientry.lowering.ir.writer import Writer
+from multientry.lowering.upstream.symbolic import original_expression
+from multientry.lowering.upstream.tracing import FakeTensor, FakeTensorMode, untraced
+from multientry.state.errors import Error, Refusal
 
 Conversion = Callable[[Writer, Value], Value]
 
@@ -114,8 +114,8 @@ class Recorder:
         called = self._decomposing[0] if self._decomposing else op
         part = "" if called is op else f" (part of {called})"
         return Error(
-            f"ExecuTorch has no kernel for {op}{case}{part}.\n"
-            "Write it with other operators, or compute it outside the program."
+            f"ExecuTorch has no kernel for {op}{case}{part}.",
+            "Write it with other operators, or compute it outside the program.",
         )
 
     def number_in(self, number: float, dtype: torch.dtype) -> Any:
@@ -133,7 +133,10 @@ class Recorder:
     def view_of(self, tensor: torch.Tensor) -> View:
         fake = self.fake(tensor)
         if id(fake) not in self._places:
-            raise Error("It uses a tensor that was kept from an earlier trace or call.")
+            raise Refusal(
+                "uses a tensor that was kept from an earlier trace or call.",
+                "Keep it on the model, and not in a cache or in an installed library.",
+            )
         _, memory, offset = self._places[id(fake)]
         axes = zip(shape_of(fake.shape), map(plain_stride, fake.stride()), strict=True)
         return View(memory, tuple(axes), offset)
@@ -233,7 +236,7 @@ class Recorder:
 
         def define() -> torch.SymInt:
             symbol = self.symbols.run_time_size(low, high)
-            self.writer.node(Op.LET, [expr], [symbol.node._expr])
+            self.writer.node(Op.LET, [expr], [original_expression(symbol)])
             return symbol
 
         return self.writer.once((Op.LET, expr), define)
@@ -246,13 +249,6 @@ class Recorder:
         self.assumed_constant |= cone.leaves
         with untraced():
             return cone.run()
-
-
-@contextmanager
-def untraced() -> Iterator[None]:
-    """Lets code work on real tensors in the middle of a trace."""
-    with torch._C.DisableTorchFunction(), _disable_current_modes():
-        yield
 
 
 def _storage_order(axes: Sequence[Axis]) -> list[int]:

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from attrs import frozen
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from multientry.lowering.capture.recorder import Memory, Recorder
-from multientry.lowering.graph import Value
+from multientry.lowering.ir.graph import Value
+from multientry.lowering.upstream.pytrees import pytree
 
 _VIEW_OR_COPY = {torch.reshape, torch.flatten, torch.ravel}
 _VIEW_OR_COPY |= {

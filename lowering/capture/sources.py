@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 import torch
 from attrs import frozen
 
-from multientry.lowering.graph import Value
-from multientry.lowering.strides import extent
-from multientry.lowering.writer import constant
+from multientry.lowering.ir.graph import Value
+from multientry.lowering.ir.strides import extent
+from multientry.lowering.ir.writer import constant
 
 
 @frozen(eq=False)

@@ -6,13 +6,13 @@ from collections.abc import Callable
 
 import sympy
 import torch
-from torch.utils._sympy.functions import Min
 
-from multientry.lowering.capture.regions import Selection, scatter
-from multientry.lowering.graph import Op, Value
-from multientry.lowering.sizes import Number, equal, plain, quotient
-from multientry.lowering.strides import Axis, merged
-from multientry.lowering.writer import Writer
+from multientry.lowering.ir.graph import Op, Value
+from multientry.lowering.ir.regions import Selection, scatter
+from multientry.lowering.ir.sizes import Number, equal, plain, quotient
+from multientry.lowering.ir.strides import Axis, merged
+from multientry.lowering.ir.writer import Writer
+from multientry.lowering.upstream.symbolic import Min
 
 aten = torch.ops.aten
 # A fill or a broadcast is written this many elements at a time.

@@ -9,14 +9,14 @@ from typing import Any
 
 import sympy
 import torch
-from torch._dynamo.source import ConstantSource
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
-from multientry.lowering.capture.demands import demanded_truth
 from multientry.lowering.capture.dimensions import Dimension
-from multientry.lowering.capture.lines import current_line
-from multientry.lowering.sizes import Ranges, interval, plain
-from multientry.lowering.writer import Writer
+from multientry.lowering.capture.python.guards import guard_answer
+from multientry.lowering.capture.python.lines import current_line
+from multientry.lowering.ir.sizes import Ranges, interval, plain
+from multientry.lowering.ir.writer import Writer
+from multientry.lowering.upstream.symbolic import CHECK_CODE, ConstantSource, evaluate_statically
 
 WIDEST_SPLIT = 2**20
 
@@ -96,15 +96,15 @@ class Symbols(ShapeEnv):
         self, sym_node: Any, size_oblivious: bool = False, fallback_value: bool | None = None
     ) -> Any:
         expr = sym_node.expr
-        known = self._maybe_evaluate_static(expr) if expr.free_symbols else expr
+        known = evaluate_statically(self, expr) if expr.free_symbols else expr
         if known is not None:
             return known
         if fallback_value is not None:
             return fallback_value
         hint = self._hint(expr)
         if hint is None:
-            if sym_node.pytype is bool and (truth := demanded_truth()) is not None:
-                return self._demand(expr, truth)
+            if sym_node.pytype is bool and (truth := guard_answer()) is not None:
+                return self._guard(expr, truth)
             return super().evaluate_sym_node(sym_node)
         fact = sympy.Eq(expr, hint) if sym_node.pytype is not bool else expr if hint else ~expr
         # PyTorch asks whether sizes are 0, 1 or the same to choose strides and fast paths.
@@ -112,11 +112,11 @@ class Symbols(ShapeEnv):
             return hint
         if self.holds_throughout(fact):
             return hint
-        if sym_node.pytype is bool and demanded_truth() == hint:
-            return self._demand(expr, hint)
+        if sym_node.pytype is bool and guard_answer() == hint:
+            return self._guard(expr, hint)
         raise SizeBranch(fact, current_line())
 
-    def _demand(self, expr: sympy.Basic, truth: bool) -> bool:
+    def _guard(self, expr: sympy.Basic, truth: bool) -> bool:
         return self.require(expr if truth else ~expr, "a check failed") == truth
 
     def holds_throughout(self, fact: sympy.Basic) -> bool:
@@ -134,7 +134,7 @@ class Symbols(ShapeEnv):
     def require(self, condition: Any, message: str) -> bool:
         """Adds a check, unless the answer is known. Returns False if it can never pass."""
         condition = sympy.sympify(plain(condition))
-        known = self._maybe_evaluate_static(condition) if condition.free_symbols else condition
+        known = evaluate_statically(self, condition) if condition.free_symbols else condition
         if known is not None:
             return bool(known)
         if not self.inside_torch:
@@ -187,7 +187,7 @@ def _message_of_check(inside_torch: bool) -> str:
     frame: Any = sys._getframe()
     for _ in range(8):
         frame = frame.f_back
-        if frame.f_code is torch._check_with.__code__ and frame.f_locals["message"] is not None:
+        if frame.f_code is CHECK_CODE and frame.f_locals["message"] is not None:
             message = frame.f_locals["message"]
             return str(message() if callable(message) else message)
     return "sizes do not fit" if inside_torch else "a check failed"

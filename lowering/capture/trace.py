@@ -9,23 +9,24 @@ import sympy
 import torch
 from attrs import frozen
 from torch import nn
-from torch._subclasses.fake_tensor import FakeTensor
 
-from multientry.lowering.attributes import Attributes
-from multientry.lowering.capture.assignments import Assignments, apply_assignments
-from multientry.lowering.capture.caches import Caches
+from multientry.lowering.capture.declarations import MethodDeclaration
 from multientry.lowering.capture.dimensions import Dimension, Scaled
 from multientry.lowering.capture.log import logged_numbers
+from multientry.lowering.capture.python.assignments import Assignments, apply_assignments
+from multientry.lowering.capture.python.attributes import Attributes
+from multientry.lowering.capture.python.caches import Caches
 from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.capture.reshapes import Reshapes
 from multientry.lowering.capture.sources import Sources
 from multientry.lowering.capture.symbols import SizeBranch, Symbols
 from multientry.lowering.capture.tracer import tracing
-from multientry.lowering.declarations import MethodDeclaration
-from multientry.lowering.graph import Node, Value
-from multientry.lowering.sizes import Ranges, plain, shape_of
-from multientry.lowering.trees import describe, flatten, map_leaves
-from multientry.state.errors import Error
+from multientry.lowering.capture.trees import describe, flatten, map_leaves
+from multientry.lowering.ir.graph import Node, Value
+from multientry.lowering.ir.sizes import Ranges, plain, shape_of
+from multientry.lowering.upstream.symbolic import original_expression
+from multientry.lowering.upstream.tracing import FakeTensor
+from multientry.state.errors import Refusal
 from multientry.state.signature import NUMBER_DTYPES, Spec, leaves
 
 # The least and the greatest value of each dimension.
@@ -125,11 +126,11 @@ def trace(subject: Subject, box: Box, fixed: Mapping[int, Any], first_symbol: in
         subject.caches.forget_new()
 
     if list(map(id, flatten(arguments))) != list(map(id, flatten(given))):
-        raise Error("It changes a list or dict that it was passed.\nReturn the new items instead.")
+        raise Refusal("changes a list or dict that it was passed.", "Return the new items instead.")
     if any(recorder.view_of(stand_ins[position]) != view for position, view in starts.items()):
-        raise Error("It changes the shape of an argument in place.\nWork on a view of it.")
+        raise Refusal("changes the shape of an argument in place.", "Work on a view of it.")
     if any(isinstance(leaf, str) and _shows_a_symbol(leaf, symbols) for leaf in flatten(result)):
-        raise Error("It returns text made from a value that varies.\nReturn the value itself.")
+        raise Refusal("returns text made from a value that varies.", "Return the value itself.")
     spec = describe(result, "Its result", lambda tensor: ())
     results = [recorder.read(x) if torch.is_tensor(x) else plain(x) for x in flatten(result)]
     memories = {view.memory: inputs[position] for position, view in starts.items()}
@@ -176,5 +177,5 @@ def _size(symbols: Symbols, dimension: Dimension, low: int, high: Any) -> Any:
 
 
 def _expr(number: Any) -> sympy.Symbol:
-    (symbol,) = number.node._expr.free_symbols
+    (symbol,) = original_expression(number).free_symbols
     return symbol

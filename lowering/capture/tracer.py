@@ -7,19 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._functorch import is_functorch_wrapped_tensor
-from torch._dispatch.python import enable_python_dispatcher
-from torch._export.non_strict_utils import _override_builtin_ops
-from torch._export.utils import _compiling_state_context
-from torch._ops import HigherOrderOperator
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from multientry.lowering.capture.lines import current_line
 from multientry.lowering.capture.log import SYMBOLIC, Branch
-from multientry.lowering.capture.recorder import Recorder, untraced
+from multientry.lowering.capture.python.lines import current_line
+from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.capture.reshapes import Reshapes
 from multientry.lowering.capture.rules import (  # noqa: F401  (these fill RULES)
     RULES,
@@ -48,9 +40,22 @@ from multientry.lowering.capture.rules.broadcasts import aligned
 from multientry.lowering.capture.rules.complex_numbers import complex_rule, is_complex
 from multientry.lowering.capture.rules.operators import record
 from multientry.lowering.capture.rules.scans import SCANS
-from multientry.lowering.kernels import positional
-from multientry.lowering.writer import constant
-from multientry.state.errors import Error
+from multientry.lowering.ir.writer import constant
+from multientry.lowering.upstream.kernels import positional
+from multientry.lowering.upstream.operators import HigherOrderOperator, tensor_of_traced
+from multientry.lowering.upstream.pytrees import pytree
+from multientry.lowering.upstream.tracing import (
+    FakeTensor,
+    TorchDispatchMode,
+    are_transforms_active,
+    compiling_state_context,
+    enable_python_dispatcher,
+    is_functorch_wrapped_tensor,
+    override_builtin_ops,
+    untraced,
+    without_function_modes,
+)
+from multientry.state.errors import Refusal
 
 aten = torch.ops.aten
 _LEAVES_THE_GRAPH = (Tensor.numpy, Tensor.__array__, Tensor.data_ptr)
@@ -68,8 +73,8 @@ def tracing(
     functions = _Functions(recorder, reshapes, assignments)
     with (
         _quiet(),
-        _compiling_state_context(),
-        _override_builtin_ops(),
+        compiling_state_context(),
+        override_builtin_ops(),
         # Without the compiler, torch.cond hands over its Python branches as they are.
         torch.compiler.set_stance("force_eager"),
         # Without autograd, operators such as linear and lstm arrive whole.
@@ -121,9 +126,9 @@ class _Functions(TorchFunctionMode):
         if func == Tensor.data.__set__:  # type: ignore[attr-defined]
             return self._repoint(*args)
         if func in _LEAVES_THE_GRAPH:
-            raise Error(f"It calls Tensor.{func.__name__}.\nStay with operators on tensors.")
-        if func in _DIFFERENTIATES and not torch._C._are_functorch_transforms_active():
-            raise Error("It takes a gradient with autograd.\nUse torch.func, or the formula.")
+            raise Refusal(f"calls Tensor.{func.__name__}.", "Stay with operators on tensors.")
+        if func in _DIFFERENTIATES and not are_transforms_active():
+            raise Refusal("takes a gradient with autograd.", "Use torch.func, or the formula.")
         originals: dict[int, Tensor] = {}
         fakes: list[Tensor] = []
 
@@ -145,7 +150,7 @@ class _Functions(TorchFunctionMode):
 
     def _repoint(self, tensor: Tensor, data: Tensor) -> None:
         if isinstance(tensor, FakeTensor):
-            raise Error("It assigns .data of a tensor that is not the model's.\nUse copy_.")
+            raise Refusal("assigns .data of a tensor that is not the model's.", "Use copy_.")
         alias = data.detach()
         self.recorder.fakes[id(tensor)] = (tensor, alias)
         self.recorder.repointed[id(tensor)] = alias
@@ -176,13 +181,13 @@ class _Functions(TorchFunctionMode):
             elif op.name() in SCANS:
                 result = SCANS[op.name()](self.recorder, *args)
             else:
-                raise Error(
-                    f"It uses {op.name()}.\nUse torch.cond, torch.while_loop or a for loop."
+                raise Refusal(
+                    f"uses {op.name()}.", "Use torch.cond, torch.while_loop or a for loop."
                 )
         if self.assignments() != before:
-            raise Error(
-                f"It assigns an attribute inside {op.name()}.\n"
-                "Return the new value and assign it afterwards, or write it with copy_."
+            raise Refusal(
+                f"assigns an attribute inside {op.name()}.",
+                "Return the new value and assign it afterwards, or write it with copy_.",
             )
         return result
 
@@ -204,7 +209,7 @@ def _call(func: Any, args: Any, kwargs: Any) -> Any:
         is_traced = any(isinstance(x, (Tensor, *SYMBOLIC)) for x in pytree.tree_leaves(data))
         if is_traced and not isinstance(data, Tensor):
             dtype = kwargs.get("dtype", args[0].dtype if func is Tensor.new_tensor else None)
-            return torch._refs.tensor(data, dtype=dtype)
+            return tensor_of_traced(data, dtype)
     return func(*args, **kwargs)
 
 
@@ -222,7 +227,7 @@ class _Operators(TorchDispatchMode):
         if op in (aten.lift_fresh.default, aten.lift_fresh_copy.default):
             return self._literal(args[0])
         args, kwargs = _swap((args, kwargs), recorder.fake)
-        with self, torch._C.DisableTorchFunction():
+        with self, without_function_modes():
             if torch.Tag.pointwise in op.tags:
                 args = aligned(recorder, op, args, kwargs.get("out"))
             given = positional(op, args, kwargs)

@@ -1,15 +1,17 @@
 """The file around the methods."""
 
 from executorch.exir import schema
-from executorch.exir._serialize._flatbuffer_program import _program_to_flatbuffer
-from executorch.exir._serialize._program import _ExtendedHeader, _insert_flatbuffer_header
 from executorch.exir.version import EXECUTORCH_SCHEMA_VERSION
 
 from multientry.lowering.emit.code import Code
 from multientry.lowering.emit.segments import Packed
 from multientry.lowering.emit.tensors import failed_check
-from multientry.lowering.layout import aligned
-from multientry.state.layout import ALIGNMENT
+from multientry.lowering.upstream.serialization import (
+    ExtendedHeader,
+    insert_header,
+    program_to_flatbuffer,
+)
+from multientry.state.layout import ALIGNMENT, aligned
 from multientry.state.manifest import FAILED_CHECK, INTERFACE, MANIFEST, Manifest
 
 _SEGMENTS_START_AT = 128
@@ -36,12 +38,12 @@ def assemble(
         constant_segment=schema.SubsegmentOffsets(0, packed.constant_offsets),
         named_data=packed.named,
     )
-    flatbuffer = _program_to_flatbuffer(program)
-    header_size = aligned(_ExtendedHeader.EXPECTED_LENGTH, flatbuffer.max_alignment)
+    flatbuffer = program_to_flatbuffer(program)
+    header_size = aligned(ExtendedHeader.EXPECTED_LENGTH, flatbuffer.max_alignment)
     size = header_size + len(flatbuffer.data)
     start = aligned(size, _SEGMENTS_START_AT)
-    header = _ExtendedHeader(size, start, sum(map(len, packed.parts))).to_bytes()
-    head = _insert_flatbuffer_header(flatbuffer.data, "ET..", header.ljust(header_size, b"\0"))
+    header = ExtendedHeader(size, start, sum(map(len, packed.parts))).to_bytes()
+    head = insert_header(flatbuffer.data, "ET..", header.ljust(header_size, b"\0"))
     return (head.ljust(start, b"\0"), *packed.parts)
 
 

@@ -11,8 +11,8 @@ import sympy
 from executorch.exir import schema
 
 from multientry.lowering.emit.code import Code
-from multientry.lowering.sizes import plain
-from multientry.state.errors import Error
+from multientry.lowering.ir.sizes import plain
+from multientry.state.errors import Refusal
 
 _OPERATORS = {
     "Add": "add",
@@ -109,9 +109,9 @@ class Expressions:
             return self.apply("neg", self.apply("ceil", self.apply("neg", *args)))
         if kind == "Abs":
             return self._either("Max", args[0], self.apply("neg", *args))
-        raise Error(
-            f"It computes {kind} of a Python number, for which ExecuTorch has no operator.\n"
-            "Compute it on a tensor."
+        raise Refusal(
+            f"computes {kind} of a Python number, for which ExecuTorch has no operator.",
+            "Compute it on a tensor.",
         )
 
     def _chain(self, name: str, args: list[int]) -> int:

@@ -13,12 +13,12 @@ from multientry.lowering.emit.code import Code
 from multientry.lowering.emit.expressions import Expressions
 from multientry.lowering.emit.segments import Segments
 from multientry.lowering.emit.tensors import Tensors, failed_check
-from multientry.lowering.graph import Body, Delegate, Node, Op, Value, values, walk
-from multientry.lowering.kernels import by_name, out_variant, takes
-from multientry.lowering.plan import Plan
-from multientry.lowering.writes.placement import Placed
+from multientry.lowering.ir.graph import Body, Delegate, Node, Op, Value, values, walk
+from multientry.lowering.ir.placed import Placed, Plan
+from multientry.lowering.upstream.kernels import by_name, out_variant, takes
+from multientry.lowering.upstream.operators import schema_of
 from multientry.state import layout
-from multientry.state.errors import Error, explain
+from multientry.state.errors import Refusal
 from multientry.state.manifest import Check
 
 aten = torch.ops.aten
@@ -64,11 +64,8 @@ class _Emitter:
     def node(self, node: Node) -> None:
         try:
             self._node(node)
-        except Error as error:
-            cause, _, remedy = str(error).partition("\n")
-            if not cause.startswith("It "):
-                raise
-            raise explain(f"{self.name} {cause[3:]}", node.line, remedy) from None
+        except Refusal as refusal:
+            raise refusal.located(self.name, node.line) from None
 
     def operand(self, arg: Any) -> int:
         if isinstance(arg, Value):
@@ -150,17 +147,19 @@ class _Emitter:
         given = by_name(op, args)
         for tensor in values((args, results)):
             if not takes(op, tensor.dtype, results[0].dtype):
-                raise Error(
-                    f"It needs {op} on {tensor.dtype}, for which ExecuTorch has no kernel.\n"
-                    "Use another dtype."
+                raise Refusal(
+                    f"needs {op} on {tensor.dtype}, for which ExecuTorch has no kernel.",
+                    "Use another dtype.",
                 )
         if op is aten._to_copy.default and results[0].dtype.is_complex:
             variant = torch.ops.dim_order_ops._to_dim_order_copy.out
         made = list(map(self.operand, results[len(overwrites) :] or results))
-        outs = [argument for argument in variant._schema.arguments if argument.is_out]
+        outs = [argument for argument in schema_of(variant).arguments if argument.is_out]
         returned = made[0] if len(made) == 1 else self.code.add(schema.TensorList(made))
         indices = [
-            self._argument(a, given.get(a.name)) for a in variant._schema.arguments if not a.is_out
+            self._argument(a, given.get(a.name))
+            for a in schema_of(variant).arguments
+            if not a.is_out
         ]
         if outs and isinstance(outs[0].type, torch.ListType):
             made = [self.code.add(schema.TensorList(made))]

@@ -3,10 +3,9 @@
 from attrs import Factory, define, frozen
 from executorch.exir import schema
 
-from multientry.lowering.constants import digest, raw_bytes
-from multientry.lowering.graph import Value
-from multientry.lowering.layout import aligned
-from multientry.state.layout import OVERREAD
+from multientry.lowering.ir.constants import digest, raw_bytes
+from multientry.lowering.ir.graph import Value
+from multientry.state.layout import OVERREAD, aligned
 from multientry.state.reports import FOR_KERNELS, Constant
 from multientry.state.signature import dtype_name
 

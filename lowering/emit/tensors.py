@@ -8,9 +8,8 @@ from executorch.exir.tensor import scalar_type_enum
 
 from multientry.lowering.emit.code import Code
 from multientry.lowering.emit.segments import Segments
-from multientry.lowering.graph import Value, values
-from multientry.lowering.plan import Plan
-from multientry.lowering.writes.placement import Placed
+from multientry.lowering.ir.graph import Value, values
+from multientry.lowering.ir.placed import Placed, Plan
 from multientry.state.layout import SCRATCH_ARENA, STATE_ARENA, Block
 
 

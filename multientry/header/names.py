@@ -65,8 +65,9 @@ def class_name(stem: str, requested: str | None) -> str:
     # The C library and ExecuTorch declare countless names in lower case.
     if not str(requested)[:1].isupper() or identifiers([requested], _GLOBALS) != [requested]:
         raise Error(
-            f"{requested!r} cannot name the class. Use ASCII letters, digits and underscores that "
-            f"start with a capital and that C++ does not use, such as {usable!r}."
+            f"{requested!r} cannot name the class.",
+            "Use ASCII letters, digits and underscores that start with a capital and that C++ "
+            f"does not use, such as {usable!r}.",
         )
     return requested
 

@@ -46,7 +46,7 @@ def draw(report: Report, path: Path, methods: Sequence[str] = ()) -> None:
     """Draws the named methods, or else the few with the most instructions."""
     suffix = path.suffix.lower().removeprefix(".")
     if suffix not in FORMATS:
-        raise Error(f"Cannot draw {path}. Give it one of the suffixes .png, .svg and .pdf.")
+        raise Error(f"Cannot draw {path}.", "Give it one of the suffixes .png, .svg and .pdf.")
     image = io.BytesIO()
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
         warnings.filterwarnings("ignore", "Glyph .* missing from")
@@ -59,9 +59,11 @@ def _choose(report: Report, names: Sequence[str]) -> tuple[list[Plan], str]:
     plans = {plan.name: plan for plan in report.plans}
     for name in names:
         if name not in plans:
-            raise Error(f"{report.path} has no method {name}. It has {', '.join(plans)}.")
+            raise Error(f"{report.path} has no method {name}.", f"It has {', '.join(plans)}.")
     if len(set(names)) > MOST_METHODS:
-        raise Error(f"A picture holds at most {MOST_METHODS} methods. Draw the others in a second.")
+        raise Error(
+            f"A picture holds at most {MOST_METHODS} methods.", "Draw the others in a second."
+        )
     if names:
         return [plans[name] for name in dict.fromkeys(names)], ""
     busy = [plan for plan in report.plans if plan.instructions] or list(report.plans)

@@ -53,7 +53,7 @@ def examine(path: Path) -> Report:
         try:
             file = read(data)
         except Error as error:
-            raise Error(f"Cannot read {path}: {error}. Copy or export it again.") from error
+            raise Error(f"Cannot read {path}: {error}.", "Copy or export it again.") from error
         nbytes = len(data)
     manifest = read_manifest(path) if any(plan.name == MANIFEST for plan in file.plans) else None
     return Report(path, nbytes, file.plans, manifest, audit_file(file, manifest))

@@ -15,7 +15,7 @@ try:
     from transformers.pytorch_utils import Conv1D
 except ModuleNotFoundError as error:
     raise Error(
-        'This recipe needs transformers. Install it with: pip install "multientry[transformers]"'
+        "This recipe needs transformers.", 'Install it with: pip install "multientry[transformers]"'
     ) from error
 
 BY_HAND = "Declare its state and methods on a Builder instead."
@@ -86,8 +86,8 @@ def prepared(model: Any, max_length: int) -> Any:
     """A working copy of the model, set to compute in ways that trace."""
     if not isinstance(model, PreTrainedModel):
         raise Error(
-            f"This recipe takes a transformers model, and got a {type(model).__name__}. "
-            "Load one with from_pretrained, or declare your own model's methods on a Builder."
+            f"This recipe takes a transformers model, and got a {type(model).__name__}.",
+            "Load one with from_pretrained, or declare your own model's methods on a Builder.",
         )
     model = working_copy(model)
     for module in model.modules():
@@ -130,7 +130,8 @@ def _fix_frequencies(name: str, rotary: Any, max_length: int) -> None:
         if max_length > limit:
             raise Error(
                 f"{name} uses {scheme!r} rotary positions, whose frequencies change after {limit} "
-                f"tokens, so cached keys would go out of date. Pass max_length={limit} or less."
+                "tokens, so cached keys would go out of date.",
+                f"Pass max_length={limit} or less.",
             )
         prefix = f"{layer_type}_" if by_layer else ""
         setattr(rotary, f"{prefix}inv_freq", getattr(rotary, f"{prefix}original_inv_freq").clone())
@@ -146,7 +147,7 @@ def first_cache(model: Any, **inputs: Any) -> Any:
     except Exception as error:
         raise Error(f"{name} does not run with its own cache: {error!r}\n{BY_HAND}") from error
     if "logits" not in result:
-        raise Error(f"{name} gives no logits. Load the class of this model that has `generate`.")
+        raise Error(f"{name} gives no logits.", "Load the class of this model that has `generate`.")
     return result.get("cache")
 
 

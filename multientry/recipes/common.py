@@ -26,14 +26,14 @@ def working_copy(model: nn.Module) -> Any:
 
 def _in_float32(tensor: torch.Tensor, model: nn.Module) -> torch.Tensor:
     if tensor.is_meta:
-        raise Error(f"{type(model).__name__} has tensors on the meta device. Load its weights.")
+        raise Error(f"{type(model).__name__} has tensors on the meta device.", "Load its weights.")
     return tensor.detach().to("cpu", torch.float32 if tensor.is_floating_point() else None)
 
 
 def check_sizes(**sizes: Any) -> None:
     for name, size in sizes.items():
         if not isinstance(size, int) or isinstance(size, bool) or size < 1:
-            raise Error(f"{name} is {size!r}. Pass a whole number, 1 or more.")
+            raise Error(f"{name} is {size!r}.", "Pass a whole number, 1 or more.")
 
 
 def varying(example: torch.Tensor, dim: int, longest: int) -> dict[str, Any]:

@@ -25,7 +25,7 @@ def causal_lm(model: Any, max_length: int, *, chunk: int = 128) -> Builder:
     check_sizes(max_length=max_length, chunk=chunk)
     model = adapters.prepared(model, max_length)
     if model.config.is_encoder_decoder:
-        raise Error(f"{type(model).__name__} has an encoder. Use recipes.encoder_decoder.")
+        raise Error(f"{type(model).__name__} has an encoder.", "Use recipes.encoder_decoder.")
     cache = adapters.first_cache(model, input_ids=torch.zeros(1, 1, dtype=torch.long))
     decoder = Decoder(model, adapters.plain_layers(model, cache), max_length)
     decoder.rehearse(lambda tokens: model(input_ids=tokens, use_cache=False).logits)
@@ -42,7 +42,8 @@ class Decoder(nn.Module):
         if row * max_length > limits.STATE_BYTES:
             raise Error(
                 f"A cache of {max_length} tokens would pass the limit of {limits.STATE_BYTES} "
-                f"bytes of state. Pass max_length={limits.STATE_BYTES // row} or less."
+                "bytes of state.",
+                f"Pass max_length={limits.STATE_BYTES // row} or less.",
             )
         self.model = model
         self.cache = KVCache(layers, max_length)
@@ -119,12 +120,12 @@ class Decoder(nn.Module):
                 limit = _positions(self.model)
                 if limit is not None and capacity > limit:
                     raise Error(
-                        f"{name} has positions for {limit} tokens, and max_length is {capacity}. "
-                        f"Pass max_length={limit} or less."
+                        f"{name} has positions for {limit} tokens, and max_length is {capacity}.",
+                        f"Pass max_length={limit} or less.",
                     ) from error
         raise Error(
-            f"{name} cannot use a cache of {capacity} keys and values: {cause}.\n"
-            f"If it has fewer positions, pass a smaller max_length. Otherwise: {adapters.BY_HAND}"
+            f"{name} cannot use a cache of {capacity} keys and values: {cause}.",
+            f"If it has fewer positions, pass a smaller max_length. Otherwise: {adapters.BY_HAND}",
         )
 
 

@@ -31,11 +31,13 @@ def generate(
     missing = [name for name in _METHODS if not hasattr(session, name)]
     if missing:
         raise Error(
-            f"generate needs a session with the methods {', '.join(missing)}. "
-            "Load a file that recipes.causal_lm or recipes.encoder_decoder exported."
+            f"generate needs a session with the methods {', '.join(missing)}.",
+            "Load a file that recipes.causal_lm or recipes.encoder_decoder exported.",
         )
     if max_new_tokens is not None and (not isinstance(max_new_tokens, int) or max_new_tokens < 0):
-        raise Error(f"max_new_tokens is {max_new_tokens!r}. Pass 0 or more, or None for no limit.")
+        raise Error(
+            f"max_new_tokens is {max_new_tokens!r}.", "Pass 0 or more, or None for no limit."
+        )
     ends = session.stop_tokens() if stop is None else [stop] if isinstance(stop, int) else stop
     logits = _feed(session, _token_ids(prompt))
     tokens = _continue(session, logits, {int(end) for end in ends}, choose or _greedy)
@@ -49,7 +51,7 @@ def _token_ids(prompt: Any) -> torch.Tensor:
     except (TypeError, ValueError, RuntimeError) as error:
         raise Error(f"The prompt is a {type(prompt).__name__}. {remedy}") from error
     if tokens.numel() == 0:
-        raise Error("The prompt is empty. Pass at least one token, such as the start token.")
+        raise Error("The prompt is empty.", "Pass at least one token, such as the start token.")
     if tokens.shape[:-1] != (1,) or tokens.is_floating_point():
         raise Error(f"The prompt is {tokens.dtype} of shape {tuple(tokens.shape)}. {remedy}")
     return tokens.long()
@@ -60,8 +62,9 @@ def _feed(session: Any, tokens: torch.Tensor) -> torch.Tensor:
     start, capacity = session.position(), session.capacity()
     if start + tokens.shape[1] > capacity:
         raise Error(
-            f"The cache is too full for a prompt of {tokens.shape[1]} tokens: it holds {start} "
-            f"of {capacity}. Call reset or rewind, or export with a larger max_length."
+            f"The cache is too full for a prompt of {tokens.shape[1]} tokens: it holds {start} of "
+            f"{capacity}.",
+            "Call reset or rewind, or export with a larger max_length.",
         )
     try:
         for piece in tokens.split(session.chunk(), dim=1):

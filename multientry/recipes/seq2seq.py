@@ -31,7 +31,7 @@ def encoder_decoder(
     check_sizes(max_length=max_length, max_input_length=max_input_length, chunk=chunk)
     model = adapters.prepared(model, max(max_length, max_input_length))
     if not model.config.is_encoder_decoder:
-        raise Error(f"{type(model).__name__} has no encoder. Use recipes.causal_lm.")
+        raise Error(f"{type(model).__name__} has no encoder.", "Use recipes.causal_lm.")
     inputs = _longest_input(model, max_input_length, example)
     token = torch.zeros(1, 1, dtype=torch.long)
     with torch.no_grad():
@@ -132,15 +132,15 @@ def _longest_input(model: Any, max_input_length: int, example: Any) -> torch.Ten
     name, config = type(model).__name__, model.config
     if model.main_input_name == "input_ids":
         if example is not None:
-            raise Error(f"{name} reads token ids, so it takes no example. Set max_input_length.")
+            raise Error(f"{name} reads token ids, so it takes no example.", "Set max_input_length.")
         return (torch.arange(max_input_length)[None] % 3) + 3
     if example is None and hasattr(config, "num_mel_bins"):
         # Such encoders halve the frame rate, and take only a full window of frames.
         return torch.zeros(1, config.num_mel_bins, 2 * config.max_source_positions)
     if not isinstance(example, torch.Tensor) or example.shape[:1] != (1,):
         raise Error(
-            f"{name} reads {model.main_input_name}, whose shape its config does not fix. "
-            "Pass example=, a tensor with a batch of 1."
+            f"{name} reads {model.main_input_name}, whose shape its config does not fix.",
+            "Pass example=, a tensor with a batch of 1.",
         )
     return example.detach().to("cpu", torch.float32)
 

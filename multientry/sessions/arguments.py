@@ -199,11 +199,12 @@ def _memory_checks(name: str, inputs: _Inputs) -> list[_JointCheck]:
 
         def check(given: list[Any]) -> None:
             if not is_writable(given[index]):
-                raise Error(f"{subject}, which is read-only or repeats elements. Pass a copy.")
+                raise Error(f"{subject}, which is read-only or repeats elements.", "Pass a copy.")
             for other in others:
                 if share_memory(given[index], given[other]):
                     raise Error(
-                        f"{subject}, which shares memory with {paths[other]}. Pass a copy of one."
+                        f"{subject}, which shares memory with {paths[other]}.",
+                        "Pass a copy of one.",
                     )
 
         return check

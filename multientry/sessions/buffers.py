@@ -43,9 +43,9 @@ class Buffers(Mapping[str, Tensor]):
                 raise Unfit(value_text(tensor))
         except Unfit as unfit:
             came = str(unfit) or value_text(value)
-            raise Error(f"The value for {name} is {came}. Assign {value_text(view)}.") from None
+            raise Error(f"The value for {name} is {came}.", f"Assign {value_text(view)}.") from None
         if self._conflicts({name: tensor}):
-            raise Error(f"{name} repeats elements of its memory. Assign equal values to those.")
+            raise Error(f"{name} repeats elements of its memory.", "Assign equal values to those.")
         self._write({name: tensor})
 
     def __contains__(self, name: object) -> bool:
@@ -74,8 +74,9 @@ class Buffers(Mapping[str, Tensor]):
                 differences[_LISTED:] = [f"and {len(differences) - _LISTED} more"]
             listed = "".join(f"\n  {printable(difference)}" for difference in differences)
             raise Error(
-                f"{source} holds other state than {self._runner.file.name}:{listed}\n"
-                "Nothing was restored. Restore it into a program with the same buffers."
+                f"{source} holds other state than {self._runner.file.name}:{listed}\nNothing was "
+                "restored.",
+                "Restore it into a program with the same buffers.",
             )
         self._write(values)
 

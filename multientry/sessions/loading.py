@@ -62,8 +62,8 @@ class ProgramFile:
                 if MANIFEST not in names:
                     raise Error(
                         f"{self.name} is an ExecuTorch program that multientry did not export, so "
-                        "it does not describe its state. Run it with executorch.runtime, or "
-                        "export it with multientry.Builder."
+                        "it does not describe its state.",
+                        "Run it with executorch.runtime, or export it with multientry.Builder.",
                     )
                 (text,) = module.run_method(MANIFEST)
             return _parse(text, set(names), self.name)
@@ -92,7 +92,7 @@ def _check_header(file: BinaryIO, size: int, name: str) -> None:
     head = file.read(_HEADER.size).ljust(_HEADER.size, b"\0")
     magic, extension, length, program_end, segments_start, segments_size = _HEADER.unpack(head)
     if size >= 8 and not (magic.startswith(b"ET") and magic[2:].isdigit()):
-        raise Error(f"{name} is not an ExecuTorch program. Name a .pte file that export wrote.")
+        raise Error(f"{name} is not an ExecuTorch program.", "Name a .pte file that export wrote.")
     needed = _HEADER.size
     if extension == b"eh00":
         # An extended header of 24 bytes ends before the size of the segments.
@@ -101,8 +101,8 @@ def _check_header(file: BinaryIO, size: int, name: str) -> None:
         raise Error(f"{name} is cut off: it has {size:,} bytes of at least {needed:,}. {_AGAIN}")
     if magic != b"ET12":
         raise Error(
-            f"{name} is in ExecuTorch's format {magic.decode()}, and this runtime reads ET12. "
-            "Use the ExecuTorch that it was exported with, or export it again."
+            f"{name} is in ExecuTorch's format {magic.decode()}, and this runtime reads ET12.",
+            "Use the ExecuTorch that it was exported with, or export it again.",
         )
 
 
@@ -111,7 +111,8 @@ def _parse(text: str, methods: set[str], name: str) -> Manifest:
     if fields["version"] > FORMAT_VERSION:
         raise Error(
             f"{name} has format version {fields['version']}, which is newer than the version "
-            f"{FORMAT_VERSION} that this multientry reads. Upgrade multientry."
+            f"{FORMAT_VERSION} that this multientry reads.",
+            "Upgrade multientry.",
         )
     check_counts(fields)
     manifest = CONVERTER.structure(fields, Manifest)

@@ -27,7 +27,7 @@ def binder(
     takes_more = any(p.passing == "args" for p in parameters)
 
     def refusal(cause: str) -> Error:
-        return Error(f"{cause}. Call it as {method}{python_signature(signature)}.")
+        return Error(f"{cause}.", f"Call it as {method}{python_signature(signature)}.")
 
     def bind(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
         if len(args) > positions and not takes_more:

@@ -14,7 +14,7 @@ from multientry.sessions.loading import ProgramFile
 from multientry.sessions.residency import release_pages
 from multientry.sessions.results import assembler
 from multientry.sessions.tensors import CPU, copied, write_back
-from multientry.state.errors import Error, explain
+from multientry.state.errors import Error, Refusal
 from multientry.state.layout import OVERREAD, Block
 from multientry.state.manifest import FAILED_CHECK, RESET_STATE, Manifest, Method
 from multientry.state.signature import dtype_named
@@ -94,13 +94,14 @@ def _load_failure(file: ProgramFile, log: str) -> Error:
     if operators := sorted(set(re.findall(r"Missing operator: \[\d+\] ([^\s;]+)", log))):
         return Error(
             f"{file.name} needs a kernel for {printable(', '.join(operators))}, which this "
-            "process has not registered with ExecuTorch. Load the library that has it first, "
-            "with torch.ops.load_library."
+            "process has not registered with ExecuTorch.",
+            "Load the library that has it first, with torch.ops.load_library.",
         )
     if backend := re.search(r"Backend (\S+) is not (registered|available)", log):
         return Error(
             f"{file.name} needs the backend {printable(backend[1])}, which is not {backend[2]} in "
-            "this process. Load the library that has it first, or export for another backend."
+            "this process.",
+            "Load the library that has it first, or export for another backend.",
         )
     return file.damaged(f"ExecuTorch cannot load it ({printable(log.partition(chr(10))[0])})")
 
@@ -171,10 +172,11 @@ def _call_failure(method: Method, loaded: dict[str, Any], error: RuntimeError) -
     number = int(loaded[FAILED_CHECK].call([])[0]) if method.checks else 0
     if 0 < number <= len(method.checks):
         check = method.checks[number - 1]
-        return explain(
-            f"{method.name} refused the call: {printable(check.message)}",
-            printable(check.line),
+        return Refusal(
+            f"refused the call: {printable(check.message)}",
             "State is unchanged. Pass other arguments, or reset the state if it is full.",
+            method=method.name,
+            line=printable(check.line),
         )
     inputs = method.signature.inputs()
     written = [*method.writes, *(f"argument {inputs[i][0]}" for i in mutated_inputs(inputs))]

@@ -65,17 +65,17 @@ class Session:
             source, snapshot = os.fsdecode(snapshot), read_snapshot(snapshot)
         elif not isinstance(snapshot, Snapshot):
             raise Error(
-                f"restore got a {type(snapshot).__name__}. Pass a snapshot or the path of one, "
-                "or assign single buffers to session.state."
+                f"restore got a {type(snapshot).__name__}.",
+                "Pass a snapshot or the path of one, or assign single buffers to session.state.",
             )
         other_weights = snapshot.weights != self._runner.manifest.weights
         # Other buffers are the deeper difference, and no keyword mends them.
         same_buffers = not self._buffers._differences(snapshot.buffers)
         if other_weights and same_buffers and not allow_other_weights:
             raise Error(
-                f"{source} was made with other weights than those of {self._runner.file.name}, "
-                "so its state may mean something else. "
-                "Pass allow_other_weights=True to restore it all the same."
+                f"{source} was made with other weights than those of {self._runner.file.name}, so "
+                "its state may mean something else.",
+                "Pass allow_other_weights=True to restore it all the same.",
             )
         self._buffers._replace_all(snapshot.buffers, source)
 

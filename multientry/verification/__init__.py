@@ -9,8 +9,8 @@ import torch
 from attrs import frozen
 
 from multientry.builder import Builder
-from multientry.lowering.attributes import Attributes, borrowed
-from multientry.lowering.declarations import Declarations
+from multientry.lowering.capture.declarations import Declarations
+from multientry.lowering.capture.python.attributes import Attributes, borrowed
 from multientry.sessions.arguments import flattener
 from multientry.sessions.session import load
 from multientry.state.errors import Error
@@ -78,7 +78,9 @@ def verify(
     `sequences` seeded sequences of about `length` calls. With `sequences=0` only the script runs.
     """
     if not isinstance(builder, Builder):
-        raise Error(f"verify got a {type(builder).__name__}. Pass a Builder, then the file's path.")
+        raise Error(
+            f"verify got a {type(builder).__name__}.", "Pass a Builder, then the file's path."
+        )
     _check_options(seed=seed, sequences=sequences, length=length, rtol=rtol, atol=atol)
     session = load(path)
     name, manifest, declarations = (
@@ -96,7 +98,9 @@ def verify(
             raise Mismatch(name, (), found)
         calls = scripted_calls(script, manifest)
         if not calls and not sequences:
-            raise Error("With sequences=0 and no script there is nothing to verify. Pass either.")
+            raise Error(
+                "With sequences=0 and no script there is nothing to verify.", "Pass either."
+            )
         tolerance = default_tolerance(_dtypes(attributes, manifest), manifest.quantize)
         given: dict[str, Any] = {"rtol": rtol, "atol": atol}
         tolerance = attrs.evolve(tolerance, **{k: v for k, v in given.items() if v is not None})
@@ -112,7 +116,8 @@ def verify(
     if sequences and (untried := [method for method in methods if not replay.compared[method]]):
         raise Error(
             f"verify could not compare {', '.join(untried)}: eager rejected every call, the last "
-            f"with {replay.last_rejection[untried[0]]}. Pass script= a sequence that reaches it."
+            f"with {replay.last_rejection[untried[0]]}.",
+            "Pass script= a sequence that reaches it.",
         )
     compared = dict.fromkeys(methods, 0) | replay.compared
     return Report(compared, dict(replay.rejected), tolerance.rtol, tolerance.atol)
@@ -124,7 +129,7 @@ def _check_options(**options: Any) -> None:
         kind = int | float if is_tolerance else int
         if not (is_tolerance and value is None) and not (isinstance(value, kind) and value >= 0):
             what = "number" if is_tolerance else "whole number"
-            raise Error(f"verify got {name}={value!r}. Pass a {what} that is not negative.")
+            raise Error(f"verify got {name}={value!r}.", f"Pass a {what} that is not negative.")
 
 
 def _interface_differences(

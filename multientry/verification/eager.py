@@ -10,9 +10,13 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from multientry.lowering.attributes import Attributes, select
-from multientry.lowering.declarations import ConstantDeclaration, Declarations, MethodDeclaration
-from multientry.lowering.quantize import quantized_weights
+from multientry.lowering.capture.declarations import (
+    ConstantDeclaration,
+    Declarations,
+    MethodDeclaration,
+)
+from multientry.lowering.capture.python.attributes import Attributes, select
+from multientry.lowering.passes.quantize import quantized_weights
 from multientry.sessions.tensors import fill, same_bytes
 from multientry.state.manifest import RESET_STATE, Manifest
 
@@ -33,7 +37,8 @@ class Eager:
         self._quantized: dict[str, Tensor] = {}
         self._mode: Any = contextlib.nullcontext()
         if manifest.quantize:
-            self._mode = _Quantized(quantized_weights(attributes, self._initial, manifest.quantize))
+            given = (attributes.model, attributes.tensors, self._initial, manifest.quantize)
+            self._mode = _Quantized(quantized_weights(*given))
             self._quantized = self._mode.rounded
         taken = self._initial.keys() | self._quantized.keys()
         self._originals = {n: t for n, t in attributes.tensors.items() if n not in taken}

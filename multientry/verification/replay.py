@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from attrs import field, frozen
 
-from multientry.lowering.trees import flatten, map_leaves
+from multientry.lowering.capture.trees import flatten, map_leaves
 from multientry.sessions.binding import captured_log
 from multientry.sessions.notation import value_text
 from multientry.sessions.parameters import binder

@@ -6,8 +6,8 @@ from typing import Any
 
 import attrs
 
-from multientry.lowering.attributes import Attributes
-from multientry.lowering.declarations import Declarations, EntryPoint, MethodDeclaration
+from multientry.lowering.capture.declarations import Declarations, EntryPoint, MethodDeclaration
+from multientry.lowering.capture.python.attributes import Attributes
 from multientry.sessions.arguments import flattener
 from multientry.sessions.notation import value_text
 from multientry.state.errors import Error
@@ -31,18 +31,20 @@ def scripted_calls(script: Iterable[Any], manifest: Manifest) -> list[Call]:
     """The user's calls, each checked against the file's signature."""
     methods = manifest.public_methods()
     if not isinstance(script, Iterable):
-        raise Error(f'The script is {value_text(script)}. Pass a list, such as [("step", x)].')
+        raise Error(f"The script is {value_text(script)}.", 'Pass a list, such as [("step", x)].')
     calls = []
     for number, item in enumerate(script, 1):
         written = isinstance(item, tuple | list) and item and isinstance(item[0], str)
         if not written and not isinstance(item, Call):
             raise Error(
-                f"Call {number} of the script is {value_text(item)}. "
-                'Write each call as a tuple, such as ("step", x) or ("reset",).'
+                f"Call {number} of the script is {value_text(item)}.",
+                'Write each call as a tuple, such as ("step", x) or ("reset",).',
             )
         name = item[0] if written else item.method
         if name not in methods:
-            raise Error(f"Call {number} of the script names {name!r}. Use one of {list(methods)}.")
+            raise Error(
+                f"Call {number} of the script names {name!r}.", f"Use one of {list(methods)}."
+            )
         call = _from_values(methods[name], item[1:]) if written else item
         try:
             flattener(name, methods[name].signature)(call.args, call.kwargs)

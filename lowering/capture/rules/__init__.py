@@ -7,7 +7,7 @@ PyTorch operators that it calls are traced in turn. It may return NotImplemented
 from collections.abc import Callable
 from typing import Any
 
-from torch._ops import OpOverload
+from multientry.lowering.upstream.operators import OpOverload
 
 Rule = Callable[..., Any]
 RULES: dict[OpOverload, Rule] = {}

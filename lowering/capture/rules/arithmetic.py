@@ -10,7 +10,7 @@ from torch import Tensor
 from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.capture.rules import rule
 from multientry.lowering.capture.rules.elementwise import as_dtype, pointwise, wide
-from multientry.lowering.scalars import integer_power
+from multientry.lowering.ir.powers import integer_power
 
 aten = torch.ops.aten
 

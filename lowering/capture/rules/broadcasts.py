@@ -5,14 +5,14 @@ from typing import Any
 import sympy
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.fx.experimental.symbolic_shapes import statically_known_true as certain
 
 from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.capture.rules import rule
 from multientry.lowering.capture.rules.views import broadcast_to, require
-from multientry.lowering.sizes import equal, plain
+from multientry.lowering.ir.sizes import equal, plain
+from multientry.lowering.upstream.operators import OpOverload, schema_of
 
 aten = torch.ops.aten
 _MISFIT = "the sizes of two operands differ, and this dynamic size does not broadcast when it is 1"
@@ -24,7 +24,7 @@ def aligned(recorder: Recorder, op: OpOverload, args: tuple[Any, ...], out: Any)
     Left to itself, PyTorch takes a symbolic size never to be 1.
     """
     tensors = [arg for arg in args if isinstance(arg, Tensor)]
-    target = (args[0] if out is None else out) if op._schema.is_mutable else None
+    target = (args[0] if out is None else out) if schema_of(op).is_mutable else None
     if len(tensors) < 2 or all(isinstance(size, int) for x in tensors for size in x.shape):
         return args
 

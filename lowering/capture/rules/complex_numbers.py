@@ -10,9 +10,10 @@ from torch import Tensor
 from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.capture.rules import RULES, Rule, rule
 from multientry.lowering.capture.rules.elementwise import as_dtype
-from multientry.lowering.graph import Op, Value
-from multientry.lowering.kernels import call_with, has_kernel
-from multientry.lowering.writer import Writer
+from multientry.lowering.ir.graph import Op, Value
+from multientry.lowering.ir.writer import Writer
+from multientry.lowering.upstream.kernels import call_with, has_kernel
+from multientry.lowering.upstream.operators import name_of, schema_of
 
 aten = torch.ops.aten
 _LINEAR = {
@@ -39,8 +40,8 @@ def is_complex(arg: Any) -> bool:
 
 def complex_rule(op: Any) -> Rule | None:
     """The rule for a call that involves complex numbers, or None if it has only a decomposition."""
-    name = op._opname
-    if op.namespace != "aten" or op.is_view or op._schema.is_mutable or name in _MOVES:
+    name = name_of(op)
+    if op.namespace != "aten" or op.is_view or schema_of(op).is_mutable or name in _MOVES:
         return RULES.get(op)
     if torch.Tag.view_copy in op.tags:
         return None

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from attrs import evolve
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from multientry.lowering.capture.recorder import Memory, Recorder
-from multientry.lowering.graph import Body, Node, Op, Value
-from multientry.lowering.sizes import plain
+from multientry.lowering.ir.graph import Body, Node, Op, Value
+from multientry.lowering.ir.sizes import plain
+from multientry.lowering.upstream.pytrees import pytree
 from multientry.state.errors import Error
 
 
@@ -37,7 +37,7 @@ def _value(recorder: Recorder, leaf: Any) -> Value:
         return recorder.read(leaf)
     if isinstance(leaf, int | torch.SymInt):
         return recorder.writer.full((), plain(leaf), torch.int64)
-    raise Error(f"A branch or loop returns a {type(leaf).__name__}.\nReturn tensors.")
+    raise Error(f"A branch or loop returns a {type(leaf).__name__}.", "Return tensors.")
 
 
 def _leaf(recorder: Recorder, value: Value, like: Any) -> Any:
@@ -62,7 +62,7 @@ def cond(recorder: Recorder, condition: Any, *branches: Callable[[], Any]) -> An
             traced.append((nodes, written, [_value(recorder, leaf) for leaf in leaves]))
     kinds = [[(value.dtype, len(value.shape)) for value in results] for *_, results in traced]
     if kinds[0] != kinds[1] or len({str(pytree.tree_structure(o)) for o in outputs}) > 1:
-        raise Error("Its branches return different things.\nGive both the same dtypes and ranks.")
+        raise Error("Its branches return different things.", "Give both the same dtypes and ranks.")
     memories = list(traced[0][1] | traced[1][1])
     blocks = [
         Body(tuple(nodes), (*results, *(written.get(m, recorder.current(m)) for m in memories)))
@@ -99,7 +99,9 @@ def loop(
             break
         memories = list(written)
     if [(v.dtype, v.shape) for v in results] != [(v.dtype, v.shape) for v in first]:
-        raise Error("Its loop changes what it carries.\nKeep the dtypes and shapes as they start.")
+        raise Error(
+            "Its loop changes what it carries.", "Keep the dtypes and shapes as they start."
+        )
     body = Body(tuple(nodes), (again, *results, *map(written.get, memories)), tuple(parameters))
     finals = [evolve(parameter) for parameter in parameters]
     recorder.writer.line = line

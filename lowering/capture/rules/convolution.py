@@ -11,7 +11,7 @@ from multientry.lowering.capture.rules import rule
 from multientry.lowering.capture.rules.elementwise import wide
 from multientry.lowering.capture.rules.layers import read_wide
 from multientry.lowering.capture.rules.views import require
-from multientry.lowering.sizes import shape_of
+from multientry.lowering.ir.sizes import shape_of
 
 aten = torch.ops.aten
 

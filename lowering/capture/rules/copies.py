@@ -9,7 +9,7 @@ from torch import Tensor
 from multientry.lowering.capture.recorder import Recorder, View
 from multientry.lowering.capture.rules import rule
 from multientry.lowering.capture.rules.views import broadcast_to
-from multientry.state.errors import Error
+from multientry.state.errors import Refusal
 
 aten = torch.ops.aten
 
@@ -21,9 +21,10 @@ def refuse_smearing(recorder: Recorder, target: Tensor, source: Tensor) -> None:
         return
     read = recorder.view_of(broadcast_to(recorder, source, target.shape))
     if smears(written, read):
-        raise Error(
-            "It writes over elements that the same operator has yet to read, which in eager has "
-            "no defined result.\nRead from a .clone() of the source."
+        raise Refusal(
+            "writes over elements that the same operator has yet to read, which in eager has no "
+            "defined result.",
+            "Read from a .clone() of the source.",
         )
 
 

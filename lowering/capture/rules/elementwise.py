@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
-from torch._prims_common import is_integer_dtype as is_integer
 from torch.fx.experimental.symbolic_shapes import statically_known_true as certain
 
 from multientry.lowering.capture.recorder import Recorder, View
 from multientry.lowering.capture.rules import rule
-from multientry.lowering.sizes import broadcast, plain, shape_of
+from multientry.lowering.ir.sizes import broadcast, plain, shape_of
+from multientry.lowering.upstream.operators import OpOverload, schema_of
+from multientry.lowering.upstream.operators import is_integer_dtype as is_integer
 
 aten = torch.ops.aten
 _LOGICAL = (aten.logical_and, aten.logical_or, aten.logical_xor, aten.logical_not)
@@ -43,7 +43,7 @@ def pointwise(recorder: Recorder, op: OpOverload, args: list[Any], like: Tensor)
     if broadcast(*(view.shape for view in compact if view)) == shape:
         views = compact
     operands = []
-    for argument, arg, view in zip(op._schema.arguments, args, views, strict=False):
+    for argument, arg, view in zip(schema_of(op).arguments, args, views, strict=False):
         if view is not None:
             value = recorder.read_view(view)
             keeps = argument.name == "condition" or value.dtype.is_complex

@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 from torch.fx.experimental.symbolic_shapes import statically_known_true as certain
 
 from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.capture.rules import rule
-from multientry.lowering.graph import Value
-from multientry.lowering.kernels import by_name, call_with
-from multientry.lowering.sizes import plain, shape_of
+from multientry.lowering.ir.graph import Value
+from multientry.lowering.ir.sizes import plain, shape_of
+from multientry.lowering.upstream.kernels import by_name, call_with
+from multientry.lowering.upstream.operators import OpOverload
 
 aten = torch.ops.aten
 

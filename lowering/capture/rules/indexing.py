@@ -5,18 +5,18 @@ from typing import Any
 import sympy
 import torch
 from torch import Tensor
-from torch._prims_common import canonicalize_dim
 from torch.fx.experimental.symbolic_shapes import statically_known_true as certain
-from torch.utils._sympy.functions import Max
 
 from multientry.lowering.capture.recorder import Recorder
-from multientry.lowering.capture.regions import Selection, gather, scatter
 from multientry.lowering.capture.rules import RULES, rule
 from multientry.lowering.capture.rules.integers import holds_positions
 from multientry.lowering.capture.rules.views import broadcast_to, describe_dimension, require
-from multientry.lowering.graph import Value
-from multientry.lowering.sizes import Number, plain, shape_of
-from multientry.lowering.writer import Writer
+from multientry.lowering.ir.graph import Value
+from multientry.lowering.ir.regions import Selection, gather, scatter
+from multientry.lowering.ir.sizes import Number, plain, shape_of
+from multientry.lowering.ir.writer import Writer
+from multientry.lowering.upstream.operators import canonicalize_dim
+from multientry.lowering.upstream.symbolic import Max
 from multientry.state.manifest import Check
 
 aten = torch.ops.aten

@@ -4,12 +4,13 @@ from typing import Any
 
 import sympy
 import torch
-from torch.utils._sympy.functions import Max, Min
 
-from multientry.lowering.capture.recorder import Recorder, untraced
-from multientry.lowering.graph import Op, Value
-from multientry.lowering.sizes import Number, Ranges, plain
-from multientry.lowering.writer import Writer
+from multientry.lowering.capture.recorder import Recorder
+from multientry.lowering.ir.graph import Op, Value
+from multientry.lowering.ir.sizes import Number, Ranges, plain
+from multientry.lowering.ir.writer import Writer
+from multientry.lowering.upstream.symbolic import Max, Min
+from multientry.lowering.upstream.tracing import untraced
 
 aten = torch.ops.aten
 _MOVERS = (Op.VIEW, Op.TAKE, aten.index_select.default, aten.gather.default)

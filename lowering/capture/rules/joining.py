@@ -4,12 +4,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._prims_common import canonicalize_dims
 from torch.fx.experimental.symbolic_shapes import statically_known_true as certain
 
 from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.capture.rules import rule
-from multientry.lowering.sizes import shape_of
+from multientry.lowering.ir.sizes import shape_of
+from multientry.lowering.upstream.operators import canonicalize_dims
 
 aten = torch.ops.aten
 

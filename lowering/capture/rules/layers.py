@@ -10,8 +10,8 @@ from multientry.lowering.capture.recorder import Recorder, View
 from multientry.lowering.capture.rules import rule
 from multientry.lowering.capture.rules.elementwise import wide
 from multientry.lowering.capture.rules.views import require
-from multientry.lowering.graph import Op, Value
-from multientry.lowering.sizes import plain, shape_of
+from multientry.lowering.ir.graph import Op, Value
+from multientry.lowering.ir.sizes import plain, shape_of
 
 aten = torch.ops.aten
 

@@ -5,16 +5,16 @@ from typing import Any
 import sympy
 import torch
 from torch import Tensor
-from torch._decomp import decomposition_table
-from torch._ops import OpOverload
-from torch.utils import _pytree as pytree
 
-from multientry.lowering.capture.recorder import Recorder, untraced
+from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.capture.rules.copies import refuse_smearing
 from multientry.lowering.capture.rules.elementwise import pointwise, wide
 from multientry.lowering.capture.rules.views import require
-from multientry.lowering.graph import Op, Value
-from multientry.lowering.kernels import (
+from multientry.lowering.ir.graph import Op, Value
+from multientry.lowering.ir.sizes import plain, shape_of
+from multientry.lowering.ir.strides import extent
+from multientry.lowering.ir.writer import constant
+from multientry.lowering.upstream.kernels import (
     by_name,
     call_with,
     has_kernel,
@@ -22,10 +22,17 @@ from multientry.lowering.kernels import (
     is_custom,
     positional,
 )
-from multientry.lowering.sizes import plain, shape_of
-from multientry.lowering.strides import extent
-from multientry.lowering.writer import constant
-from multientry.state.errors import Error
+from multientry.lowering.upstream.operators import (
+    OpOverload,
+    call_python_kernel,
+    decomposition_table,
+    is_composite,
+    name_of,
+    schema_of,
+)
+from multientry.lowering.upstream.pytrees import pytree
+from multientry.lowering.upstream.tracing import untraced
+from multientry.state.errors import Error, Refusal
 
 aten = torch.ops.aten
 _EXTREMES = ("amax", "amin", "argmax", "argmin", "max", "min")
@@ -48,26 +55,26 @@ def record(recorder: Recorder, op: OpOverload, args: tuple[Any, ...], kwargs: An
     if torch.Tag.inplace_view in op.tags:
         return _change_view(recorder, op, args, kwargs)
     is_usable = has_kernel(op) and (op not in _FLOAT_KERNELS or wide(args[0].dtype) == torch.float)
-    if op._can_decompose() and not is_usable:
+    if is_composite(op) and not is_usable:
         with recorder.decomposing(op):
             return op.decompose(*args, **kwargs)
     if op.name().startswith(_WRITTEN_IN_PYTHON):
         with recorder.decomposing(op):
-            return op._op_dk(torch.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
+            return call_python_kernel(op, *args, **kwargs)
     if is_custom(op):
         return _custom(recorder, op, args, kwargs)
     if torch.Tag.nondeterministic_seeded in op.tags:
-        raise Error(
-            f"It draws random numbers with {op}, which would differ from eager's.\n"
-            "Call model.eval(), or pass the random numbers as an argument."
+        raise Refusal(
+            f"draws random numbers with {op}, which would differ from eager's.",
+            "Call model.eval(), or pass the random numbers as an argument.",
         )
-    if op._opname.startswith("_foreach_"):
+    if name_of(op).startswith("_foreach_"):
         return _for_each(op, args, kwargs)
     if op.namespace == "aten" and op.is_view:
         return _view(recorder, op, args, kwargs)
-    if op._schema.is_mutable:
+    if schema_of(op).is_mutable:
         return _write(recorder, op, args, kwargs)
-    if torch.Tag.view_copy in op.tags and (view := _sibling(op, op._opname.removesuffix("_copy"))):
+    if torch.Tag.view_copy in op.tags and (view := _sibling(op, name_of(op).removesuffix("_copy"))):
         return pytree.tree_map(torch.clone, view(*args, **kwargs))
     if is_usable:
         like = recorder.fake_call(op, *args, **kwargs)
@@ -95,7 +102,7 @@ def _from_constants(recorder: Recorder, op: OpOverload, args: tuple[Any, ...], k
     def real(leaf: Any) -> Any:
         known = recorder.known(recorder.read(leaf)) if isinstance(leaf, Tensor) else plain(leaf)
         is_unknown = isinstance(known, sympy.Basic) or (known is None and leaf is not None)
-        if op._schema.is_mutable or is_unknown:
+        if schema_of(op).is_mutable or is_unknown:
             raise recorder.no_kernel(op)
         return known
 
@@ -110,12 +117,12 @@ def _from_constants(recorder: Recorder, op: OpOverload, args: tuple[Any, ...], k
 
 def _for_each(op: OpOverload, args: tuple[Any, ...], kwargs: Any) -> Any:
     """`_foreach_add` and the like, which apply an operator to each tensor of a list."""
-    single = getattr(aten, op._opname.removeprefix("_foreach_"))
+    single = getattr(aten, name_of(op).removeprefix("_foreach_"))
     results = [
         single(*(arg[index] if isinstance(arg, list) else arg for arg in args), **kwargs)
         for index in range(len(next(arg for arg in args if isinstance(arg, list))))
     ]
-    return results if op._schema.returns else None
+    return results if schema_of(op).returns else None
 
 
 def _view(recorder: Recorder, op: OpOverload, args: tuple[Any, ...], kwargs: Any) -> Any:
@@ -132,9 +139,9 @@ def _view(recorder: Recorder, op: OpOverload, args: tuple[Any, ...], kwargs: Any
 
 def _change_view(recorder: Recorder, op: OpOverload, args: tuple[Any, ...], kwargs: Any) -> Tensor:
     """`unsqueeze_` and the like change a tensor's shape, and not its memory."""
-    x, view = args[0], _sibling(op, op._opname[:-1])
+    x, view = args[0], _sibling(op, name_of(op)[:-1])
     if view is None or not view.is_view:
-        raise Error(f"It calls {op}, which moves a tensor's memory.\nMake a new tensor instead.")
+        raise Refusal(f"calls {op}, which moves a tensor's memory.", "Make a new tensor instead.")
     return _move(recorder, x, view(*args, **kwargs))
 
 
@@ -146,14 +153,16 @@ def _move(recorder: Recorder, x: Tensor, to: Tensor) -> Tensor:
 
 def _write(recorder: Recorder, op: OpOverload, args: tuple[Any, ...], kwargs: Any) -> Any:
     """An operator that works in place, or has `out=`, as its pure form and a copy."""
-    outs = [argument.name for argument in op._schema.arguments if argument.is_out]
-    name = op._opname.replace("__i", "__") if op._opname.endswith("__") else op._opname.rstrip("_")
-    pure = _sibling(op, op._opname if outs else name)
+    outs = [argument.name for argument in schema_of(op).arguments if argument.is_out]
+    name = (
+        name_of(op).replace("__i", "__") if name_of(op).endswith("__") else name_of(op).rstrip("_")
+    )
+    pure = _sibling(op, name_of(op) if outs else name)
     if pure is None:
         return _decomposed(recorder, op, args, kwargs)
     targets = [kwargs[out] for out in outs] or [args[0]]
     options = {key: arg for key, arg in kwargs.items() if key not in outs}
-    if outs and any(a.name == "dtype" and a.kwarg_only for a in pure._schema.arguments):
+    if outs and any(a.name == "dtype" and a.kwarg_only for a in schema_of(pure).arguments):
         options["dtype"] = options.get("dtype") or targets[0].dtype
     results = pure(*args, **options)
     for target, result in zip(
@@ -172,7 +181,7 @@ def _write(recorder: Recorder, op: OpOverload, args: tuple[Any, ...], kwargs: An
             for operand in filter(torch.is_tensor, args):
                 refuse_smearing(recorder, target, operand)
         target.copy_(result)
-    if not op._schema.returns:
+    if not schema_of(op).returns:
         return None
     return targets[0] if len(targets) == 1 else tuple(targets)
 
@@ -182,7 +191,7 @@ def _sibling(op: OpOverload, name: str) -> OpOverload | None:
     packet = getattr(aten, name, None)
     overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
     return next(
-        (o for o in overloads if not o._schema.is_mutable and inputs(o) == inputs(op)), None
+        (o for o in overloads if not schema_of(o).is_mutable and inputs(o) == inputs(op)), None
     )
 
 
@@ -214,10 +223,10 @@ def _kernel(recorder: Recorder, op: OpOverload, args: list[Any], like: Any) -> A
         _define_sizes(recorder, results)
         return results
 
-    if op._opname in _EXTREMES:
+    if name_of(op) in _EXTREMES:
         has_enough = sympy.Or(sympy.Ne(operands[0].numel, 0), sympy.Eq(plain(likes[0].numel()), 0))
-        require(recorder, has_enough, f"{op._opname} is taken of no elements")
-    if op._opname in _ABORT_IF_EMPTY and not writer.ranges.at_most(1, operands[0].numel):
+        require(recorder, has_enough, f"{name_of(op)} is taken of no elements")
+    if name_of(op) in _ABORT_IF_EMPTY and not writer.ranges.at_most(1, operands[0].numel):
         result = writer.choose(
             sympy.Ne(operands[0].numel, 0),
             lambda: call()[0],
@@ -232,18 +241,20 @@ def _kernel(recorder: Recorder, op: OpOverload, args: list[Any], like: Any) -> A
 
 def _custom(recorder: Recorder, op: OpOverload, args: tuple[Any, ...], kwargs: Any) -> Any:
     """A custom operator's kernel may live in the app alone, so `load` is the one to miss it."""
-    schema, given = op._schema, positional(op, args, kwargs)
+    schema, given = schema_of(op), positional(op, args, kwargs)
     written = [i for i, a in enumerate(schema.arguments) if a.is_write and given[i] is not None]
     for index in written:
         if not isinstance(given[index], Tensor):
-            raise Error(f"{op} writes to a list of tensors.\nGive it one argument for each.")
+            raise Error(f"{op} writes to a list of tensors.", "Give it one argument for each.")
         others = filter(torch.is_tensor, pytree.tree_leaves(given[:index] + given[index + 1 :]))
         if any(_may_overlap(recorder, given[index], other) for other in others):
-            raise Error(f"{op} writes to memory that it also gets as another argument.\nClone one.")
+            raise Error(
+                f"{op} writes to memory that it also gets as another argument.", "Clone one."
+            )
     like = recorder.fake_call(op, *args, **kwargs)
     made = [x for x in pytree.tree_leaves(like) if x is not None and all(x is not g for g in given)]
     if not all(map(torch.is_tensor, made)) or op.is_view:
-        raise Error(f"{op} returns a number or a view.\nMake it return new tensors.")
+        raise Error(f"{op} returns a number or a view.", "Make it return new tensors.")
     operands = [_operand(recorder, arg, False) for arg in given]
     versions = [Value(operands[index].dtype, operands[index].shape) for index in written]
     results = [Value(x.dtype, shape_of(x.shape)) for x in made]

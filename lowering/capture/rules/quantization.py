@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-import torch.ao.quantization.fx._decomposed  # Defines the operators.
 from torch import Tensor
 
 from multientry.lowering.capture.recorder import Recorder

@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from multientry.lowering.capture.recorder import Recorder
-from multientry.lowering.capture.regions import Selection, gather, scatter
 from multientry.lowering.capture.rules import rule
 from multientry.lowering.capture.rules.control import loop
-from multientry.lowering.sizes import dense_strides, shape_of
+from multientry.lowering.ir.regions import Selection, gather, scatter
+from multientry.lowering.ir.sizes import dense_strides, shape_of
 
 aten = torch.ops.aten
 LONGEST_UNROLLED = 32

@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._prims_common import canonicalize_dim
 
 from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.capture.rules import rule
 from multientry.lowering.capture.rules.elementwise import wide
 from multientry.lowering.capture.rules.operators import record
 from multientry.lowering.capture.rules.views import require
-from multientry.lowering.sizes import shape_of
+from multientry.lowering.ir.sizes import shape_of
+from multientry.lowering.upstream.operators import canonicalize_dim
 from multientry.state import limits
 
 aten = torch.ops.aten

@@ -5,15 +5,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._prims_common import canonicalize_dim
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.fx.experimental.symbolic_shapes import statically_known_true as certain
 
 from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.capture.rules import rule
 from multientry.lowering.capture.rules.integers import distance, span_bounds
-from multientry.lowering.sizes import dense_strides, equal, plain, quotient, shape_of
-from multientry.lowering.strides import extent, is_contiguous, merged
+from multientry.lowering.ir.sizes import dense_strides, equal, plain, quotient, shape_of
+from multientry.lowering.ir.strides import extent, is_contiguous, merged
+from multientry.lowering.upstream.operators import canonicalize_dim
 
 aten = torch.ops.aten
 

@@ -6,8 +6,8 @@ That covers every activation, norm and reshape without a list of them.
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
+from multientry.lowering.upstream.pytrees import pytree
 from multientry.recipes.common import agree
 from multientry.recipes.streams.recording import Call, Ref, tensors_of
 from multientry.recipes.streams.stages import Length, filled

@@ -5,8 +5,8 @@ from typing import Any
 
 from attrs import evolve, frozen
 from torch import nn
-from torch.utils import _pytree as pytree
 
+from multientry.lowering.upstream.pytrees import pytree
 from multientry.recipes.streams import framewise, windows
 from multientry.recipes.streams.framewise import FRAMEWISE
 from multientry.recipes.streams.recording import Call, Recording, Ref, refs_of
@@ -39,15 +39,17 @@ def plan(short: Recording, long: Recording, axis: int, name: str) -> tuple[list[
     """The stages, and the model's result with an Output for each signal in it."""
     if [call.name for call in short.calls] != [call.name for call in long.calls]:
         raise Error(
-            f"{name} cannot stream: its Python code runs differently on a longer signal. "
-            "Replace a loop over frames with nn.LSTM, nn.GRU or nn.RNN."
+            f"{name} cannot stream: its Python code runs differently on a longer signal.",
+            "Replace a loop over frames with nn.LSTM, nn.GRU or nn.RNN.",
         )
     planner = _Planner(short, long, axis)
     for call, twin in zip(short.calls, long.calls, strict=True):
         planner.add(call, twin)
     outputs = planner.outputs(short.result)
     if outputs is None:
-        raise Error(f"{name} cannot stream: it returns no signal. Return the frames it computes.")
+        raise Error(
+            f"{name} cannot stream: it returns no signal.", "Return the frames it computes."
+        )
     return planner.stages, outputs
 
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils import _pytree as pytree
 
 from multientry.builder import Builder
+from multientry.lowering.upstream.pytrees import pytree
 from multientry.recipes.common import agree, check_sizes, varying, working_copy
 from multientry.recipes.streams.planning import plan
 from multientry.recipes.streams.recording import Recording, record
@@ -60,13 +60,13 @@ def _layout(model: nn.Module, example: Any, time_dim: int | None) -> tuple[torch
     example = guess if example is None else example
     if not isinstance(example, torch.Tensor) or example.dim() == 0 or example.numel() == 0:
         raise Error(
-            f"The layout of {type(model).__name__}'s input is not known. "
-            "Pass example=, a tensor with at least one frame, and time_dim=."
+            f"The layout of {type(model).__name__}'s input is not known.",
+            "Pass example=, a tensor with at least one frame, and time_dim=.",
         )
     axis = max(time_from_end, -example.dim()) if time_dim is None else time_dim
     if not isinstance(axis, int) or not -example.dim() <= axis < example.dim():
         raise Error(
-            f"time_dim is {axis!r}. Pass an axis of the example, which has {example.dim()}."
+            f"time_dim is {axis!r}.", f"Pass an axis of the example, which has {example.dim()}."
         )
     dtype = torch.float32 if example.is_floating_point() else None
     return example.detach().to("cpu", dtype), axis % example.dim()
@@ -131,5 +131,6 @@ def _rehearse(model: nn.Module, stream: Stream, signal: torch.Tensor) -> None:
     if not all(pytree.tree_leaves(pytree.tree_map(matches, stream.outputs, *steps))):
         raise Error(
             f"{type(model).__name__} cannot stream: chunk by chunk it gives other results than on "
-            "the whole signal. Check that it keeps no state of its own, and writes to no view."
+            "the whole signal.",
+            "Check that it keeps no state of its own, and writes to no view.",
         )

@@ -8,8 +8,8 @@ import torch
 from attrs import frozen
 from torch import nn
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 
+from multientry.lowering.upstream.pytrees import pytree
 from multientry.state.errors import Error
 
 _VALUE_READERS = (

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from attrs import frozen
 from torch import nn
-from torch.utils import _pytree as pytree
 
+from multientry.lowering.upstream.pytrees import pytree
 from multientry.recipes.streams.recording import Ref, tensors_of
 
 

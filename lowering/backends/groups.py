@@ -1,0 +1,98 @@
+"""Gathering the nodes that a backend takes into as few groups as the schedule allows."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import Any, Protocol
+
+from attrs import evolve
+
+from multientry.lowering.ir.graph import Body, Function, Node, Op, Value, operands, pruned
+from multientry.lowering.ir.preferred_buffers import PreferredBuffers
+
+
+class Backend(Protocol):
+    def takes(self, node: Node) -> bool: ...
+
+    def compile(self, nodes: Sequence[Node], outputs: Sequence[Value]) -> Sequence[Node]:
+        """Nodes that give the same outputs."""
+
+
+def delegate_groups(function: Function, backend: Backend) -> Function:
+    return evolve(
+        function, body=pruned(_delegated(function.body, backend, PreferredBuffers(function.body)))
+    )
+
+
+def _delegated(block: Body, backend: Backend, preferred: PreferredBuffers) -> Body:
+    nodes = [
+        evolve(n, blocks=tuple(_delegated(b, backend, preferred) for b in n.blocks))
+        for n in block.nodes
+    ]
+    reads = Counter(operand for node in nodes for operand in node.reads())
+    reads.update(operands(block.results))
+    result: list[Node] = []
+    # The open group, and the nodes that have to wait for it.
+    group: list[Node] = []
+    waiting: list[Node] = []
+    grouped: set[Any] = set()
+    late: set[Any] = set()
+    pending_reads: set[Any] = set()
+
+    def close() -> None:
+        result.extend((*_compiled(group, reads, backend), *waiting))
+        for collection in (group, waiting, grouped, late, pending_reads):
+            collection.clear()
+
+    for node in nodes:
+        needs = node.reads()
+        # Outside a group a view is free, and a slice reads only its own elements.
+        is_cheaper_outside = node.op in (Op.VIEW, Op.TAKE) and node.args[0] not in grouped
+        if (
+            not is_cheaper_outside
+            and not node.blocks
+            and node.check is None
+            and backend.takes(node)
+        ):
+            if not late.isdisjoint(needs):
+                close()
+            if node.op in (Op.VIEW, Op.TAKE) and not group:
+                result.append(node)
+                continue
+            group.append(node)
+            grouped.update(node.results)
+        elif (
+            grouped.isdisjoint(needs)
+            and late.isdisjoint(needs)
+            and pending_reads.isdisjoint(preferred.overwritten_by(node))
+        ):
+            result.append(node)
+            continue
+        else:
+            waiting.append(node)
+            late.update(node.results)
+        pending_reads.update(map(preferred.root, needs))
+        if node.has_check():
+            close()
+    close()
+    return evolve(block, nodes=tuple(result))
+
+
+def _compiled(group: Sequence[Node], reads: Counter[Any], backend: Backend) -> list[Node]:
+    """Views of a group's results are taken again after it, where they cost nothing."""
+    inside = Counter(operand for node in group for operand in node.reads())
+    needed = {r for node in group for r in node.results if reads[r] > inside[r]}
+    views = []
+    for node in reversed(group):
+        if node.op is Op.VIEW and node.result in needed:
+            views.append(node)
+            needed = needed - {node.result} | {node.args[0]}
+    outputs = [result for node in group for result in node.results if result in needed]
+    return (
+        [*backend.compile(_needed_for(group, outputs), outputs), *reversed(views)]
+        if outputs
+        else []
+    )
+
+
+def _needed_for(group: Sequence[Node], outputs: Collection[Value]) -> Sequence[Node]:
+    return pruned(Body(tuple(group), tuple(outputs))).nodes

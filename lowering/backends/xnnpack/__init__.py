@@ -1,0 +1,99 @@
+"""XNNPACK as a backend. Its graphs are written here, which is far quicker than stock lowering."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import torch
+from attrs import frozen
+
+from multientry.lowering.backends.xnnpack.rules import CLAMPS, write
+from multientry.lowering.backends.xnnpack.subgraph import Subgraph, Unsupported
+from multientry.lowering.ir.graph import Delegate, Node, Op, Value, is_pointwise, values
+from multientry.lowering.ir.sizes import Ranges, equal
+
+aten = torch.ops.aten
+_MOVES = (Op.VIEW, Op.TAKE, aten.cat.default, aten.constant_pad_nd.default)
+# A kernel does one operator on fewer elements than this before a delegate has started.
+_FEWEST_ELEMENTS = 256
+# The kernels for arithmetic are vectorised.
+_FEWEST_FOR = dict.fromkeys((aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor), 1024)
+
+
+@frozen(eq=False)
+class Xnnpack:
+    ranges: Ranges
+
+    def takes(self, node: Node) -> bool:
+        try:
+            write(Subgraph(self.ranges), node)
+        except Unsupported:
+            return False
+        return True
+
+    def compile(self, nodes: Sequence[Node], outputs: Sequence[Value]) -> Sequence[Node]:
+        work = [node for node in nodes if node.op not in _MOVES]
+        is_slight = len(work) == 1 and is_pointwise(work[0])
+        fewest = _FEWEST_FOR.get(work[0].op, _FEWEST_ELEMENTS) if is_slight else 0
+        if not work or self.ranges.upper(work[0].result.numel) < fewest:
+            return nodes
+        reads = Counter(value for node in nodes for value in values(node.args))
+        graph = Subgraph(self.ranges, {v for v, count in reads.items() if count == 1} - {*outputs})
+        for node in nodes:
+            write(graph, node)
+        blob, weights = graph.serialize(outputs)
+        shareable = _shareable(nodes, graph.inputs, outputs)
+        operators = sum(node.op is not Op.VIEW for node in nodes)
+        delegate = Delegate("XnnpackBackend", blob, operators, weights, shareable)
+        return [Node(Op.DELEGATE, (delegate, tuple(graph.inputs)), tuple(outputs), work[-1].line)]
+
+
+def _shareable(
+    nodes: Sequence[Node], inputs: Sequence[Value], outputs: Sequence[Value]
+) -> tuple[frozenset[int], ...]:
+    """For each output, the inputs that are sure to have been read by the time it is written.
+
+    XNNPACK may skip a move, so that a later node reads the input itself, and may fuse a move or a
+    clamp into the node before it, which then writes the output itself.
+    """
+    producers = {node.result: node for node in nodes}
+    shows: dict[Value, set[Value]] = {value: {value} for value in inputs}
+    readers: dict[Value, set[Node]] = {value: set() for value in inputs}
+    ancestors: dict[Node, set[Node]] = {}
+    for node in nodes:
+        before = [producers[value] for value in values(node.args) if value in producers]
+        ancestors[node] = {*before}.union(*(ancestors[earlier] for earlier in before))
+        seen = {source for value in values(node.args) for source in shows.get(value, ())}
+        for source in seen:
+            readers[source].add(node)
+        if node.op in _MOVES:
+            shows[node.result] = seen
+
+    def writers(value: Value) -> list[Node]:
+        node = producers[value]
+        is_fusable = node.op in _MOVES or node.op in CLAMPS
+        earlier = [x for x in values(node.args) if x in producers] if is_fusable else []
+        return [node, *(writer for x in earlier for writer in writers(x))]
+
+    def is_safe(source: Value, reader: Node, writer: Node) -> bool:
+        if reader is not writer:
+            return reader in ancestors[writer]
+        operands = [value for value in values(reader.args) if source in shows.get(value, ())]
+        is_direct = operands == [source] * len(operands) and equal(
+            source.numel, reader.result.numel
+        )
+        return is_direct and is_pointwise(reader)
+
+    def safe_inputs(output: Value) -> frozenset[int]:
+        found = writers(output)
+        is_moved = any(writer.op in _MOVES[1:] for writer in found)
+        return frozenset(
+            index
+            for index, source in enumerate(inputs)
+            if all(
+                is_safe(source, r, w) and not (is_moved and r is w)
+                for r in readers[source]
+                for w in found
+            )
+        )
+
+    return tuple(map(safe_inputs, outputs))

@@ -1,0 +1,156 @@
+"""What the user declared, checked as it is declared."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from attrs import field, frozen
+from torch import nn
+
+from multientry.lowering.capture.trees import describe
+from multientry.state import limits
+from multientry.state.errors import Error
+from multientry.state.manifest import RESERVED_PREFIX, RESET_STATE
+
+
+def _method_name(_record: object, _field: object, name: str) -> None:
+    if not isinstance(name, str) or not name or not name.isprintable():
+        raise Error(f"{name!r} cannot name a method.", "Pass a printable string as name=.")
+    if name == "<lambda>":
+        raise Error("A lambda has no name of its own.", 'Pass one, as in method(fn, name="step").')
+    if name == RESET_STATE or name.startswith(RESERVED_PREFIX):
+        raise Error(
+            f"The method name {name!r} is reserved: every file has {RESET_STATE} and methods that "
+            f"start with {RESERVED_PREFIX}.",
+            "Pass another as name=.",
+        )
+
+
+def _patterns(_record: object, _field: object, patterns: tuple[str, ...] | None) -> None:
+    for pattern in patterns or ():
+        if not isinstance(pattern, str):
+            raise Error(
+                f"A pattern is a dotted name or a glob, not a {type(pattern).__name__}.",
+                'Pass strings, such as "layers.*.cache".',
+            )
+
+
+@frozen(eq=False)
+class BufferDeclaration:
+    name: str
+    initial: torch.Tensor
+
+    def __attrs_post_init__(self) -> None:
+        if not isinstance(self.name, str) or not self.name or "." in self.name:
+            raise Error(f"{self.name!r} cannot name a buffer.", "Pass a string with no dot in it.")
+        if not isinstance(self.initial, torch.Tensor):
+            raise Error(
+                f"The initial value of {self.name} is a {type(self.initial).__name__}.",
+                "Pass a tensor, such as torch.zeros(4) or torch.tensor(0).",
+            )
+        describe(self.initial, f"The initial value of {self.name}")
+
+
+@frozen(eq=False)
+class MethodDeclaration:
+    """`function` is bound to a module, or takes the model first."""
+
+    name: str = field(validator=_method_name)
+    function: Callable[..., Any]
+    takes_model: bool
+    example: tuple[Any, ...]
+    dynamic_shapes: Any
+
+    def __attrs_post_init__(self) -> None:
+        for name, value in self.arguments().items():
+            describe(value, f"Argument {name} of {self.name}")
+
+    def signature(self) -> inspect.Signature:
+        """The signature that the method's callers see."""
+        whole = inspect.signature(self.function)
+        parameters = list(whole.parameters.values())
+        if self.takes_model and not parameters:
+            raise Error(f"{self.name} takes no module.", f"Write it as def {self.name}(s, ...).")
+        if self.takes_model and parameters[0].kind is not inspect.Parameter.VAR_POSITIONAL:
+            del parameters[0]
+        return whole.replace(parameters=parameters)
+
+    def arguments(self) -> dict[str, Any]:
+        """The example by parameter, with defaults. It may go on into keyword-only parameters."""
+        signature = self.signature()
+        kinds = [parameter.kind for parameter in signature.parameters.values()]
+        keyword_only = inspect.Parameter.KEYWORD_ONLY
+        split = len(self.example)
+        if keyword_only in kinds and inspect.Parameter.VAR_POSITIONAL not in kinds:
+            split = kinds.index(keyword_only)
+        names = [p.name for p in signature.parameters.values() if p.kind is keyword_only]
+        if len(self.example) > split + len(names):
+            split = len(self.example)
+        keywords = dict(zip(names, self.example[split:], strict=False))
+        try:
+            bound = signature.bind(*self.example[:split], **keywords)
+        except TypeError as error:
+            raise Error(
+                f"The example does not fit {self.name}{signature}: {error}.",
+                "Pass example= a tuple with a value for each parameter.",
+            ) from None
+        bound.apply_defaults()
+        return dict(bound.arguments)
+
+    def call(self, model: nn.Module, arguments: dict[str, Any]) -> Any:
+        """Runs the Python method on a value for each of its parameters."""
+        bound = inspect.BoundArguments(self.signature(), arguments)
+        first = (model,) if self.takes_model else ()
+        return self.function(*first, *bound.args, **bound.kwargs)
+
+
+@frozen
+class ResetDeclaration:
+    name: str = field(validator=_method_name)
+    only: tuple[str, ...] | None = field(validator=_patterns)
+
+
+@frozen(eq=False)
+class ConstantDeclaration:
+    name: str = field(validator=_method_name)
+    value: Any
+
+    def __attrs_post_init__(self) -> None:
+        describe(self.value, f"The constant {self.name}")
+
+
+EntryPoint = MethodDeclaration | ResetDeclaration | ConstantDeclaration
+
+
+@frozen(eq=False)
+class Declarations:
+    """`shared` is None until the user calls `share`."""
+
+    model: nn.Module
+    buffers: tuple[BufferDeclaration, ...] = ()
+    shared: tuple[str, ...] | None = field(default=None, validator=_patterns)
+    entry_points: tuple[EntryPoint, ...] = ()
+
+    def __attrs_post_init__(self) -> None:
+        if not isinstance(self.model, nn.Module):
+            raise Error(
+                f"Builder got a {type(self.model).__name__}.", "Pass an nn.Module, or nothing."
+            )
+        for name, module in self.model.named_modules():
+            if isinstance(module, torch.jit.ScriptModule):
+                raise Error(f"{name or 'The model'} is TorchScript.", "Pass the Python module.")
+        if any(map(nn.parameter.is_lazy, (*self.model.parameters(), *self.model.buffers()))):
+            raise Error("The model has a lazy layer with no weights yet.", "Call the model once.")
+        _check_names("method", [entry.name for entry in self.entry_points], limits.METHODS)
+        _check_names("buffer", [buffer.name for buffer in self.buffers], limits.BUFFERS)
+
+
+def _check_names(kind: str, names: list[str], limit: int) -> None:
+    if len(names) > limit:
+        raise Error(f"A program holds at most {limit} {kind}s.", "Split it into several programs.")
+    # Declarations grow one at a time, so only the last can repeat a name.
+    if names and names.count(names[-1]) > 1:
+        raise Error(
+            f"There is already a {kind} named {names[-1]!r}.", "Give this one another name."
+        )

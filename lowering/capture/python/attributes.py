@@ -1,0 +1,209 @@
+"""Everything that a method can reach and assign, by dotted name, and how to put it back."""
+
+import inspect
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from attrs import frozen
+from torch import nn
+
+from multientry.lowering.capture.declarations import Declarations, MethodDeclaration
+from multientry.lowering.capture.python import containers
+from multientry.lowering.capture.python.containers import (
+    REGISTRIES,
+    Variable,
+    containers_of,
+    entries,
+    is_users,
+)
+from multientry.state.errors import Error
+
+ABSENT = object()
+# Recurrent layers keep a private list of their own parameters, and refresh it as they run.
+_CACHES = ("_flat_weights", "_flat_weight_refs")
+
+_Place = tuple["_Holder", Any]
+
+
+@frozen(eq=False)
+class _Holder:
+    """A container, and what it held when found. It is `part` of the object that was at `place`."""
+
+    prefix: str
+    container: Any
+    before: dict[Any, Any]
+    place: _Place | None
+    part: int
+
+    def name(self, key: Any) -> str:
+        return self.prefix[:-1] if containers.is_single(self.container) else f"{self.prefix}{key}"
+
+    def changed(self, container: Any) -> dict[Any, Any]:
+        now = entries(container)
+        return {
+            key: now.get(key, ABSENT)
+            for key in self.before | now
+            if not _same(self.before.get(key, ABSENT), now.get(key, ABSENT))
+        }
+
+
+class Attributes:
+    """The model's attributes at one moment, and the variables that its code can reach.
+
+    `own` names the model's tensors, as against those of globals, closures and classes.
+    """
+
+    def __init__(self, model: nn.Module, functions: Iterable[Any] = ()) -> None:
+        self.model, self._functions = model, tuple(functions)
+        self.tensors: dict[str, torch.Tensor] = {}
+        self._names: dict[_Place, str] = {}
+        self._holders: list[_Holder] = []
+        self._parents: set[_Place | None] = set()
+        self._met: Counter[Any] = Counter()
+        self._code: dict[Any, None] = {}
+        self._walk("", model)
+        self.own = tuple(self.tensors)
+        for function in self._functions:
+            self._walk("self.", getattr(function, "__self__", None))
+            self._walk_code(getattr(function, "__func__", function))
+        for name, generator in containers.DEFAULT_GENERATORS.items():
+            self._walk(f"the state of {name}.", generator)
+        done: set[Any] = set()
+        while pending := [code for code in self._code if code not in done]:
+            done.update(pending)
+            for code in filter(is_users, pending):
+                self._walk_code(code)
+
+    def matching(self, pattern: str) -> list[str]:
+        """The tensors that a dotted name or a glob selects. A module's name selects all of its."""
+        names = select(pattern, self.own) or select(pattern, self.tensors)
+        if not names:
+            known = ", ".join(self.own[:12]) or "none"
+            raise Error(
+                f"The pattern {pattern!r} matches no tensor.",
+                f"Use a dotted name or a glob over the model's tensors, which include: {known}.",
+            )
+        return names
+
+    def assign(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        """For attributes that are as they were found."""
+        new: dict[_Holder, dict[Any, Any]] = defaultdict(dict)
+        for (holder, key), name in self._names.items():
+            if name in tensors:
+                new[holder][key] = tensors[name]
+        for holder in filter(new.__contains__, reversed(self._holders)):
+            if not isinstance(holder.container, tuple):
+                for key, value in new[holder].items():
+                    containers.put(holder.container, key, value)
+            elif holder.place:
+                (parent, key), kind = holder.place, type(holder.container)
+                items = (holder.before | new[holder]).values()
+                new[parent][key] = getattr(kind, "_make", kind)(items)
+
+    def with_copies_of(self, names: Iterable[str]) -> "Attributes":
+        """The attributes after each of these tensors is replaced by a copy of its own."""
+        self.assign({name: self.tensors[name].detach().clone() for name in names})
+        return Attributes(self.model, self._functions)
+
+    def changes(self) -> dict[str, Any]:
+        """What each name that was assigned, added or deleted holds now.
+
+        A new tuple, list or object in the place of one like it counts as a change to its items.
+        """
+        found: dict[str, Any] = {}
+        replaced: dict[_Place | None, Any] = {}
+        for holder in self._holders:
+            container = holder.container
+            if holder.place in replaced:
+                container = containers_of(replaced[holder.place])[holder.part]
+            for key, value in holder.changed(container).items():
+                if self._stands_in((holder, key), value, replaced.values()):
+                    replaced[holder, key] = value
+                elif key not in _CACHES:
+                    found[self._names.get((holder, key)) or holder.name(key)] = value
+        return found
+
+    def restore(self) -> None:
+        for holder in self._holders:
+            if holder.changed(holder.container):
+                containers.refill(holder.container, holder.before)
+
+    def _stands_in(self, place: _Place, new: Any, others: Iterable[Any]) -> bool:
+        """A write to an item must reach just one name, so neither object may have a second."""
+        old = place[0].before.get(place[1])
+        if place not in self._parents or type(new) is not type(old) or isinstance(new, nn.Module):
+            return False
+        is_alone = self._met[id(old)] == 1 and id(new) not in self._met
+        return isinstance(new, tuple) or (is_alone and all(new is not other for other in others))
+
+    def _walk(self, prefix: str, root: Any) -> None:
+        queue: deque[tuple[str, Any, _Place | None]] = deque([(prefix, root, None)])
+        while queue:
+            prefix, item, place = queue.popleft()
+            if isinstance(item, staticmethod | classmethod) or inspect.ismethod(item):
+                item = item.__func__
+            if inspect.isfunction(item) or (isinstance(item, type) and place):
+                self._code[item] = None
+                continue
+            identity = (id(item.scope), item.name) if isinstance(item, Variable) else id(item)
+            self._met[identity] += 1
+            # A tuple cannot change, so each of its names stands alone.
+            if self._met[identity] > 1 and not isinstance(item, tuple):
+                continue
+            for part, container in enumerate(containers_of(item)):
+                self._code |= dict.fromkeys(type(item).__mro__)
+                self._parents.add(place)
+                queue.extend(
+                    self._hold(_Holder(prefix, container, entries(container), place, part))
+                )
+
+    def _hold(self, holder: _Holder) -> Iterator[tuple[str, Any, _Place]]:
+        self._holders.append(holder)
+        for key, value in holder.before.items():
+            name = holder.name(key)
+            if isinstance(value, torch.Tensor):
+                while name in self.tensors:  # Such as a global that is named like a buffer.
+                    name += "_"
+                self.tensors[name], self._names[holder, key] = value, name
+            elif key not in REGISTRIES + _CACHES:
+                yield f"{name}.", value, (holder, key)
+
+    def _walk_code(self, code: Any) -> None:
+        if isinstance(code, type):
+            self._walk(f"{code.__name__}.", code)
+        elif inspect.isfunction(code):
+            for name, variable in containers.variables_of(code):
+                self._walk(f"{name}.", variable)
+
+
+def select(pattern: str, names: Iterable[str]) -> list[str]:
+    return [
+        name
+        for name in names
+        if name == pattern or fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+    ]
+
+
+@contextmanager
+def borrowed(declarations: Declarations) -> Iterator[Attributes]:
+    """The user's model with the declared buffers on it. Every assignment is undone at the end."""
+    model = declarations.model
+    entries = declarations.entry_points
+    functions = [entry.function for entry in entries if isinstance(entry, MethodDeclaration)]
+    untouched = Attributes(model, functions)
+    try:
+        for buffer in declarations.buffers:
+            # A name that nn.Module uses, such as `type`, cannot be registered.
+            vars(model)[buffer.name] = buffer.initial.clone()
+        yield Attributes(model, functions)
+    finally:
+        untouched.restore()
+
+
+def _same(before: Any, now: Any) -> bool:
+    plain = isinstance(before, int | float | str | bytes | frozenset | torch.Size)
+    return before is now or (plain and type(before) is type(now) and before == now)

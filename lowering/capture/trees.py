@@ -1,0 +1,104 @@
+"""Nested arguments and results, as specs and as flat lists of leaves."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from attrs import evolve
+from executorch.exir.tensor import scalar_type_table
+
+from multientry.state import limits
+from multientry.state.errors import Error
+from multientry.state.signature import (
+    GroupSpec,
+    Leaf,
+    LiteralSpec,
+    NumberSpec,
+    Size,
+    Spec,
+    TensorSpec,
+    dtype_name,
+)
+
+
+def _example_sizes(tensor: torch.Tensor) -> tuple[Size, ...]:
+    return tuple(Size(size, size) for size in tensor.shape)
+
+
+def describe(
+    tree: Any,
+    subject: str,
+    sizes: Callable[[torch.Tensor], tuple[Size, ...]] = _example_sizes,
+    depth: int = 0,
+) -> Spec:
+    """The spec of a value. `subject` starts the error for one that a file cannot carry."""
+    if depth > limits.NESTING:
+        raise Error(f"{subject} is nested more than {limits.NESTING} deep.", "Flatten it.")
+    if isinstance(tree, torch.Tensor):
+        check_tensor(tree, subject)
+        return TensorSpec(dtype_name(tree.dtype), sizes(tree))
+    if tree is None or isinstance(tree, str):
+        return LiteralSpec(tree)
+    if isinstance(tree, bool | torch.SymBool):
+        return NumberSpec("bool")
+    if isinstance(tree, int | torch.SymInt):
+        if isinstance(tree, int) and not -(2**63) <= tree < 2**63:
+            raise Error(f"{subject} holds an int of more than 64 bits.", "Use a float.")
+        return NumberSpec("int")
+    if isinstance(tree, float | torch.SymFloat):
+        return NumberSpec("float")
+    if not isinstance(tree, tuple | list | dict):
+        raise Error(
+            f"{subject} holds a {type(tree).__name__}, which a file cannot carry.",
+            "Use tensors, numbers, strings and None, in tuples, lists and dicts.",
+        )
+    items = tuple(describe(item, subject, sizes, depth + 1) for item in _items(tree))
+    if isinstance(tree, dict):
+        if not all(isinstance(key, str | int) for key in tree):
+            raise Error(f"{subject} holds a dict with keys {list(tree)}.", "Use strings or ints.")
+        return GroupSpec("dict", items, tuple(tree))
+    if hasattr(tree, "_fields"):
+        return GroupSpec("namedtuple", items, tuple(tree._fields))
+    if fields := getattr(tree, "__match_args__", ()):  # The result of `max`, `topk` and the like.
+        return GroupSpec("namedtuple", items, fields)
+    return GroupSpec("tuple" if isinstance(tree, tuple) else "list", items)
+
+
+def check_tensor(tensor: torch.Tensor, subject: str) -> None:
+    if tensor.dtype not in scalar_type_table or tensor.is_quantized:
+        raise Error(f"{subject} has dtype {tensor.dtype}, which ExecuTorch lacks.", "Use another.")
+    if tensor.layout != torch.strided or tensor.device.type != "cpu":
+        raise Error(f"{subject} is not a dense tensor on the CPU.", "Use .to_dense() or .cpu().")
+    if tensor.dim() > limits.TENSOR_RANK:
+        raise Error(f"{subject} has more than {limits.TENSOR_RANK} dimensions.", "Merge some.")
+
+
+def flatten(tree: Any) -> Iterator[Any]:
+    """The leaves, in the order of `signature.leaves`."""
+    if isinstance(tree, tuple | list | dict):
+        for item in _items(tree):
+            yield from flatten(item)
+    else:
+        yield tree
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    if isinstance(tree, dict):
+        return {key: map_leaves(function, item) for key, item in tree.items()}
+    if isinstance(tree, tuple | list):
+        items = [map_leaves(function, item) for item in tree]
+        if hasattr(tree, "_fields"):
+            return type(tree)(*items)
+        return items if isinstance(tree, list) else tuple(items)
+    return function(tree)
+
+
+def map_specs(spec: Spec, companions: Iterator[Any], function: Callable[[Leaf, Any], Leaf]) -> Spec:
+    """The spec with each leaf changed by `function`, which also gets the next companion."""
+    if isinstance(spec, GroupSpec):
+        return evolve(spec, items=tuple(map_specs(i, companions, function) for i in spec.items))
+    return function(spec, next(companions))
+
+
+def _items(tree: tuple[Any, ...] | list[Any] | dict[Any, Any]) -> list[Any]:
+    return list(tree.values() if isinstance(tree, dict) else tree)

@@ -1,0 +1,149 @@
+"""Arithmetic on sizes that may be known only at run time."""
+
+import functools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import sympy
+import torch
+
+from multientry.lowering.upstream.symbolic import Max, Min, ValueRanges, bound_sympy
+
+# An int, or a sympy expression. sympy is untyped.
+Number = Any
+Shape = tuple[Number, ...]
+
+
+def plain(number: Any) -> Any:
+    """A Python number where possible, else the sympy expression behind a symbolic one."""
+    if isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool):
+        number = number.node.expr
+    if not isinstance(number, sympy.Basic) or number.free_symbols:
+        return number
+    if not number.is_Atom:  # PyTorch leaves some of its expressions unevaluated.
+        number = number.doit()
+    if isinstance(number, sympy.logic.boolalg.BooleanAtom):
+        return bool(number)
+    return int(number) if number.is_Integer else float(number)
+
+
+def shape_of(sizes: Iterable[Any]) -> Shape:
+    return tuple(map(plain, sizes))
+
+
+def stride_of(stride: Any) -> Number:
+    """PyTorch guards strides against empty sizes, which matters only where there is no element."""
+    stride = plain(stride)
+    return stride if isinstance(stride, int) else _unguarded(stride)
+
+
+@functools.lru_cache(maxsize=4096)
+def _unguarded(stride: sympy.Expr) -> Number:
+    def simplified(extreme: sympy.Expr) -> sympy.Expr:
+        if extreme.func is Max and extreme.args[0] == 1:
+            return Max(*extreme.args[1:])
+        filled = Ranges(dict.fromkeys(extreme.free_symbols, interval(1, math.inf)))
+        factors = (factor for arg in extreme.args for factor in sympy.Mul.make_args(arg))
+        if not all(factor.is_Symbol or factor.is_positive for factor in factors):
+            return extreme
+        for arg in extreme.args:
+            pairs = (
+                (arg, other) if extreme.func is Min else (other, arg) for other in extreme.args
+            )
+            if all(filled.at_most(*pair) for pair in pairs):
+                return arg
+        return extreme
+
+    return plain(stride.replace(lambda part: part.func in (Max, Min), simplified))
+
+
+def dense_strides(shape: Sequence[Number]) -> Shape:
+    return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+
+
+def equal(left: Number, right: Number) -> bool:
+    """Whether two sizes are the same for every value of their symbols."""
+    if left == right:
+        return True
+    if isinstance(left, int) and isinstance(right, int):
+        return False
+    return bool(sympy.expand(left - right) == 0)
+
+
+def quotient(dividend: Number, divisor: Number) -> Number | None:
+    """`dividend / divisor`, if that is an integer for every value of their symbols."""
+    if divisor == 0:
+        return None
+    if isinstance(dividend, int) and isinstance(divisor, int):
+        return None if dividend % divisor else dividend // divisor
+    if equal(dividend, divisor):
+        return 1
+    ratio = dividend / sympy.sympify(divisor)
+    if not ratio.is_integer:
+        ratio = sympy.factor(ratio)
+    return plain(ratio) if ratio.is_integer else None
+
+
+def broadcast(*shapes: Shape) -> Shape:
+    """The common shape of shapes that are known to broadcast."""
+    rank = max(map(len, shapes), default=0)
+    padded = [(1,) * (rank - len(shape)) + shape for shape in shapes]
+    return tuple(next((s for s in sizes if s != 1), 1) for sizes in zip(*padded, strict=True))
+
+
+def magnitude(number: Number) -> float:
+    """A stand-in for ordering strides, which grow with each size that they multiply."""
+    if isinstance(number, int):
+        return number
+    return float(number.xreplace(dict.fromkeys(number.free_symbols, sympy.Integer(1009))))
+
+
+class Ranges:
+    """The least and the greatest value of each symbol."""
+
+    def __init__(self, known: dict[sympy.Symbol, ValueRanges[Any]] | None = None) -> None:
+        self.known = {} if known is None else known
+
+    def new_symbol(self, low: float, high: float) -> sympy.Symbol:
+        symbol = sympy.Dummy("size", integer=True, nonnegative=low >= 0 or None)
+        self.known[symbol] = interval(low, high)
+        return symbol
+
+    def bounds(self, number: Number) -> tuple[Any, Any]:
+        """Ints, or infinities where there is no bound."""
+        number = plain(number)
+        if not isinstance(number, sympy.Basic):
+            return number, number
+        known = tuple((symbol, self.known[symbol]) for symbol in number.free_symbols)
+        return _bounds(number, known)
+
+    def upper(self, number: Number) -> Any:
+        return self.bounds(number)[1]
+
+    def at_most(self, left: Number, right: Number) -> bool:
+        """Whether `left <= right` is certain."""
+        difference = right - left
+        if not isinstance(difference, int):
+            difference = sympy.expand(difference)
+        return bool(self.bounds(difference)[0] >= 0)
+
+    def nbytes(self, tensor: Any) -> int:
+        """The most bytes that a tensor can take."""
+        return math.prod(self.largest(tensor.shape)) * tensor.dtype.itemsize
+
+    def largest(self, shape: Shape) -> tuple[int, ...]:
+        return tuple(max(self.upper(size), 0) for size in shape)
+
+
+@functools.lru_cache(maxsize=4096)
+def _bounds(number: sympy.Basic, known: tuple[Any, ...]) -> tuple[Any, Any]:
+    found = bound_sympy(number, dict(known))
+    return plain(found.lower), plain(found.upper)
+
+
+def interval(low: float, high: float) -> ValueRanges[Any]:
+    whole = ValueRanges.unknown_int()
+    return ValueRanges(
+        whole.lower if low == -math.inf else low, whole.upper if high == math.inf else high
+    )

@@ -1,0 +1,1 @@
+"""Decides which memory each value lives in. Only this stage makes anything in-place."""

@@ -1,0 +1,76 @@
+"""A method over real tensors, which share memory and are written in place."""
+
+from collections import ChainMap
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from multientry.lowering.ir.graph import Body, Node, Op, Value
+from multientry.lowering.ir.placed import Alias
+from multientry.lowering.ir.sizes import Ranges, Shape
+
+aten = torch.ops.aten
+
+
+class Memory:
+    """Collects nodes whose results are the tensors that they write.
+
+    A tensor that is no alias owns memory: a constant, state, an argument in `lent`, or scratch.
+    """
+
+    def __init__(self, ranges: Ranges, state: Collection[Value], lent: Collection[Value]) -> None:
+        self.ranges, self.state, self.lent = ranges, state, lent
+        self.aliases: dict[Value, Alias] = {}
+        self.nodes: list[Node] = []
+        self._views: ChainMap[tuple[Value, Shape], Value] = ChainMap()
+
+    @contextmanager
+    def block(self, blocks: list[Body]) -> Iterator[None]:
+        """Collects the nodes that are added inside, as one more of `blocks`."""
+        outer = self.nodes, self._views
+        self.nodes, self._views = [], self._views.new_child()
+        yield
+        blocks.append(Body(tuple(self.nodes)))
+        self.nodes, self._views = outer
+
+    def owner(self, tensor: Value) -> Value:
+        return self.aliases[tensor].owner if tensor in self.aliases else tensor
+
+    def is_scratch(self, tensor: Value) -> bool:
+        owner = self.owner(tensor)
+        return owner.data is None and owner not in self.state and owner not in self.lent
+
+    def is_part(self, tensor: Value) -> bool:
+        return tensor in self.aliases and self.aliases[tensor].is_part
+
+    def view(self, tensor: Value, shape: Shape) -> Value:
+        if tensor.shape == shape:
+            return tensor
+        if self.owner(tensor).shape == shape and not self.is_part(tensor):
+            return self.owner(tensor)
+        if (tensor, shape) not in self._views:
+            view = self._views[tensor, shape] = Value(tensor.dtype, shape)
+            offset = self.aliases[tensor].offset if tensor in self.aliases else 0
+            self.aliases[view] = Alias(self.owner(tensor), offset, True, self.is_part(tensor))
+            self.nodes.append(Node(Op.VIEW, (tensor, shape), (view,)))
+        return self._views[tensor, shape]
+
+    def window(self, tensor: Value, shape: Shape, start: Any) -> Value | None:
+        """Consecutive elements of state, with no copy, if the file can give them an address."""
+        owner, window = self.owner(tensor), Value(tensor.dtype, shape)
+        if owner not in self.state or owner in self.lent or not isinstance(start, int):
+            return None
+        offset = start * tensor.dtype.itemsize
+        offset += self.aliases[tensor].offset if tensor in self.aliases else 0
+        if offset + self.ranges.nbytes(window) > self.ranges.nbytes(owner):
+            return None
+        self.aliases[window] = Alias(owner, offset, False, True)
+        if not window.is_static:
+            self.nodes.append(Node(Op.RESIZE, (shape,), (window,)))
+        return window
+
+    def fill(self, tensor: Value, shape: Shape, number: Any) -> None:
+        if not (tensor.is_static and 0 in tensor.shape):
+            self.nodes.append(Node(aten.full.default, (shape, number), (tensor,)))

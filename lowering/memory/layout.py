@@ -1,0 +1,43 @@
+"""Giving each block of state its one place."""
+
+import torch
+
+from multientry.lowering.ir.graph import Value
+from multientry.lowering.ir.layout import MARKER, Layout
+from multientry.lowering.ir.writer import constant
+from multientry.state import limits
+from multientry.state.errors import Error
+from multientry.state.layout import Block, Buffer, aligned
+from multientry.state.manifest import READY
+from multientry.state.signature import dtype_name
+
+
+def lay_out(state: list[Value], buffers: tuple[Buffer, ...]) -> Layout:
+    """`state` holds the initial value of each block that `buffers` number."""
+    marker = constant(torch.tensor([MARKER], dtype=torch.int32), (READY,))
+    blocks, end = [], 0
+    for source in (*state, marker):
+        blocks.append(Block(source.names[0], dtype_name(source.dtype), source.shape, aligned(end)))
+        end = blocks[-1].offset + blocks[-1].nbytes
+    _check_limits(state, len(buffers), end)
+    values = tuple(Value(s.dtype, s.shape, names=s.names) for s in (*state, marker))
+    return Layout(tuple(blocks), buffers, (*state, marker), values)
+
+
+def _check_limits(state: list[Value], buffers: int, nbytes: int) -> None:
+    if buffers > limits.BUFFERS:
+        raise Error(
+            f"A program holds at most {limits.BUFFERS} buffers.", "Merge some into one tensor."
+        )
+    if nbytes > limits.STATE_BYTES:
+        raise Error(
+            f"State takes {nbytes:,} bytes, and the limit is {limits.STATE_BYTES:,}.",
+            "Make it smaller.",
+        )
+    for source in state:
+        if source.numel > limits.TENSOR_ELEMENTS:
+            raise Error(
+                f"{source.names[0]} has more than {limits.TENSOR_ELEMENTS:,} elements.", "Split it."
+            )
+        if READY in source.names:
+            raise Error(f"The buffer name {READY!r} is reserved.", "Give it another name.")

@@ -1,0 +1,59 @@
+"""Which values are still needed, at one point on one path through a method."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from attrs import define
+
+from multientry.lowering.ir.graph import Body, Node, Op, Value, operands
+
+
+@define
+class _Scope:
+    last_reads: dict[Value, int]
+    last_check: int
+    at: int = 0
+
+
+class Liveness:
+    """Answers for the moment just after the current node."""
+
+    def __init__(self, root: Callable[[Any], Any]) -> None:
+        self._root = root
+        self._scopes: list[_Scope] = []
+
+    @contextmanager
+    def inside(self, block: Body) -> Iterator[Iterator[Node]]:
+        """Gives the block's nodes, each the current one in turn, and then stays at the end."""
+        reads = [() if node.op is Op.VIEW else node.reads() for node in block.nodes]
+        reads.append(list(operands(block.results)))
+        last_reads = {self._root(x): at for at, each in enumerate(reads) for x in each}
+        checks = [at for at, node in enumerate(block.nodes) if node.has_check()]
+        scope = _Scope(last_reads, max(checks, default=-1))
+
+        def advance() -> Iterator[Node]:
+            for at, node in enumerate(block.nodes):
+                scope.at = at
+                yield node
+            scope.at = len(block.nodes)
+
+        self._scopes.append(scope)
+        yield advance()
+        self._scopes.pop()
+
+    @contextmanager
+    def repeating(self, captures: Iterable[Value], has_check: bool) -> Iterator[None]:
+        """The next turn of a loop reads its captures, and runs its checks, again."""
+        self._scopes.append(_Scope(dict.fromkeys(captures, 1), 1 if has_check else -1))
+        yield
+        self._scopes.pop()
+
+    def is_live(self, value: Value) -> bool:
+        return any(scope.last_reads.get(value, -1) > scope.at for scope in self._scopes)
+
+    def outlives_block(self, value: Value) -> bool:
+        return any(scope.last_reads.get(value, -1) > scope.at for scope in self._scopes[:-1])
+
+    def check_follows(self) -> bool:
+        return any(scope.last_check > scope.at for scope in self._scopes)

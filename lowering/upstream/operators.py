@@ -1,0 +1,51 @@
+"""PyTorch's operators as objects: their schemas and their decompositions."""
+
+from typing import Any
+
+import torch
+
+# Importing this defines the operators of `torch.ops.quantized_decomposed`.
+import torch.ao.quantization.fx._decomposed
+
+# The public table holds only what torch.export uses, and this one holds every decomposition.
+from torch._decomp import decomposition_table
+
+# The types of `torch.ops.aten.add.Tensor` and of `torch.cond` have no public names.
+from torch._ops import HigherOrderOperator, OpOverload
+
+# Rules must read a negative dimension, and classify a dtype, exactly as eager does.
+from torch._prims_common import canonicalize_dim, canonicalize_dims, is_integer_dtype
+
+__all__ = [
+    "HigherOrderOperator",
+    "OpOverload",
+    "canonicalize_dim",
+    "canonicalize_dims",
+    "decomposition_table",
+    "is_integer_dtype",
+]
+
+
+def schema_of(op: OpOverload) -> torch.FunctionSchema:
+    """Nothing public lists an operator's arguments, or says which of them it writes."""
+    return op._schema
+
+
+def name_of(op: OpOverload) -> str:
+    """The name with neither namespace nor overload, such as "add"."""
+    return op._opname
+
+
+def is_composite(op: OpOverload) -> bool:
+    """Whether `op.decompose` works. The public way to find out is to call it."""
+    return op._can_decompose()
+
+
+def call_python_kernel(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """Runs the Python body of an operator, so that a trace sees the operators that it calls."""
+    return op._op_dk(torch.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
+
+
+def tensor_of_traced(data: Any, dtype: torch.dtype | None) -> torch.Tensor:
+    """`torch.tensor` would ask each symbolic number and fake tensor in `data` for its value."""
+    return torch._refs.tensor(data, dtype=dtype)

@@ -1,0 +1,44 @@
+"""The machinery of torch.export, which offers no public way to trace with other rules."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+# Under `vmap` and `grad` a tensor wraps another, which is the one that reaches the operators.
+from torch._C import _are_functorch_transforms_active as are_transforms_active
+from torch._C._functorch import is_functorch_wrapped_tensor
+
+# Without it, composite operators run C++ code that asks symbolic sizes for their values.
+from torch._dispatch.python import enable_python_dispatcher
+from torch._export.non_strict_utils import _override_builtin_ops as override_builtin_ops
+from torch._export.utils import _compiling_state_context as compiling_state_context
+
+# Tensors with a shape and no data, and the mode in which operators compute their shapes.
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+
+# The documented way to see each operator, although its module is private.
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+__all__ = [
+    "FakeTensor",
+    "FakeTensorMode",
+    "TorchDispatchMode",
+    "are_transforms_active",
+    "compiling_state_context",
+    "enable_python_dispatcher",
+    "is_functorch_wrapped_tensor",
+    "override_builtin_ops",
+]
+
+# Rules call PyTorch too, and those calls are not the user's.
+without_function_modes = torch._C.DisableTorchFunction
+# A constant is a real tensor, also when a rule makes it in the middle of a trace.
+without_dispatch_modes = torch._C._DisableTorchDispatch
+
+
+@contextmanager
+def untraced() -> Iterator[None]:
+    """Lets code work on real tensors in the middle of a trace."""
+    with without_function_modes(), _disable_current_modes():
+        yield

@@ -1,1 +1,0 @@
-"""Deciding which memory each value lives in. Only here does anything become in-place."""
