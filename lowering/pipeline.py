@@ -8,14 +8,12 @@ from attrs import evolve, frozen
 
 from multientry.lowering.audit import audit
 from multientry.lowering.backends import partition
-from multientry.lowering.capture import generated
 from multientry.lowering.capture.declarations import (
-    ConstantDeclaration,
     Declarations,
-    ResetDeclaration,
 )
+from multientry.lowering.capture.entries import entries
 from multientry.lowering.capture.join import Entry
-from multientry.lowering.capture.program import CapturedProgram, capture
+from multientry.lowering.capture.program import capture
 from multientry.lowering.capture.python.attributes import borrowed
 from multientry.lowering.emit.container import assemble
 from multientry.lowering.emit.method import emit_method
@@ -23,8 +21,8 @@ from multientry.lowering.emit.segments import Segments
 from multientry.lowering.ir.constants import weights_digest
 from multientry.lowering.ir.graph import Function, Value, pruned
 from multientry.lowering.ir.layout import Layout
+from multientry.lowering.ir.observers import observed
 from multientry.lowering.ir.options import Options
-from multientry.lowering.ir.writer import rewrite
 from multientry.lowering.memory import costs
 from multientry.lowering.memory.layout import lay_out
 from multientry.lowering.memory.placement import place
@@ -72,7 +70,7 @@ def lower(
         quantized = quantized_sources(attributes.model, tensors, sources, state, options.quantize)
         shared = _Shared(options, layout, quantized, {}, Segments(), report)
         lowered = [
-            _lower_method(entry, shared) for entry in _entries(declarations, captured, layout)
+            _lower_method(entry, shared) for entry in entries(declarations, captured, layout)
         ]
         report("write", "")
         packed = shared.segments.pack()
@@ -86,6 +84,7 @@ def lower(
             layout.buffers,
             tuple(method for method, _ in lowered),
             packed.report,
+            captured.python,
         )
     parts = assemble([code for _, code in lowered], manifest, packed)
     report("audit", "")
@@ -98,32 +97,20 @@ def lower(
     return manifest, parts
 
 
-def _entries(declarations: Declarations, captured: CapturedProgram, layout: Layout) -> list[Entry]:
-    """Every method, with state as an input that nothing can take for a constant."""
-    state = dict(zip(layout.sources, layout.values, strict=True))
-    traced, entries = iter(captured.entries), []
-    for declaration in declarations.entry_points:
-        if isinstance(declaration, ResetDeclaration):
-            entries.append(generated.reset(declaration, layout))
-        elif isinstance(declaration, ConstantDeclaration):
-            entries.append(generated.constant_method(declaration))
-        else:
-            entry = next(traced)
-            entries.append(evolve(entry, function=rewrite(entry.function, lambda *_: None, state)))
-    return [*entries, generated.reset_state(layout), generated.ready(layout)]
-
-
 def _optimised(function: Function, shared: _Shared) -> Function:
-    function = lower_numbers(evolve(function, body=pruned(function.body)))
-    function = quantize(function, shared.quantized)
-    function = lower_attention(function, set(shared.layout.values))
-    function = split_by_head(share_repeats(function), shared.layout.values)
-    function = fold(function, shared.folded)
-    function = skip_empty_products(function)
+    state = set(shared.layout.values)
+    function = observed("capture", evolve(function, body=pruned(function.body)))
+    function = observed("scalars", lower_numbers(function))
+    function = observed("quantize", quantize(function, shared.quantized))
+    function = observed("attention", lower_attention(function, state))
+    function = observed("products", split_by_head(share_repeats(function), state))
+    function = observed("folding", fold(function, shared.folded))
+    function = observed("empty_products", skip_empty_products(function))
+    function = observed("schedule", schedule(function))
     shared.report("partition", function.name)
-    function = schedule(function)
-    function = partition(function, shared.options)
-    return fold(max_pooling_as_kernels(products_as_kernels(function)), shared.folded)
+    function = observed("partition", partition(function, shared.options))
+    function = observed("kernels", max_pooling_as_kernels(products_as_kernels(function)))
+    return observed("final_folding", fold(function, shared.folded))
 
 
 def _lower_method(entry: Entry, shared: _Shared) -> tuple[Method, Any]:

@@ -1,7 +1,7 @@
 """Declaring a program."""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, TypeVar, overload
 
 import attrs
@@ -40,8 +40,12 @@ class Builder:
     builder.export().save("counter.pte")
     """
 
-    def __init__(self, model: nn.Module | None = None) -> None:
-        self._declarations = Declarations(nn.Module() if model is None else model)
+    def __init__(
+        self, model: nn.Module | None = None, *, max_length: int | Mapping[str, int] | None = None
+    ) -> None:
+        """`max_length` bounds the tensors and containers of state that grow, or each by name."""
+        model = nn.Module() if model is None else model
+        self._declarations = Declarations(model, max_length=max_length)
 
     def buffer(self, name: str, initial: torch.Tensor) -> None:
         """Declares a shared buffer, at `s.<name>`, that starts as a copy of `initial`."""

@@ -9,3 +9,7 @@ TENSOR_ELEMENTS = 2**31 - 1
 TENSOR_RANK = 16
 # A method is traced once for each range of sizes that its Python code treats differently.
 SIZE_RANGES = 8
+# It is also traced once for each form of the state kept in Python,
+FORMS = 256
+# and for each path through the branches on run-time values that cannot be merged.
+PATHS = 128

@@ -8,6 +8,7 @@ import attrs
 from attrs import frozen
 from cattrs.preconf.json import make_converter
 
+from multientry.state.forms import PythonState
 from multientry.state.layout import Block, Buffer
 from multientry.state.reports import Constant, Cost
 from multientry.state.signature import GroupSpec, Signature
@@ -70,6 +71,7 @@ class Manifest:
     buffers: tuple[Buffer, ...]
     methods: tuple[Method, ...]
     constants: tuple[Constant, ...]
+    python: PythonState = attrs.Factory(PythonState)
 
     def public_methods(self) -> dict[str, Method]:
         """The user's and `reset_state`."""

@@ -14,7 +14,7 @@ from multientry.verification import Mismatch, Report
 # None stands for a name that is not called.
 PROMISED = {
     multientry: {
-        "Builder": "(model=None)",
+        "Builder": "(model=None, *, max_length=None)",
         "Error": None,
         "load": "(path)",
         "recipes": None,

@@ -1,7 +1,7 @@
 """What the user declared, checked as it is declared."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -33,6 +33,17 @@ def _patterns(_record: object, _field: object, patterns: tuple[str, ...] | None)
             raise Error(
                 f"A pattern is a dotted name or a glob, not a {type(pattern).__name__}.",
                 'Pass strings, such as "layers.*.cache".',
+            )
+
+
+def _bounds(_record: object, _field: object, max_length: Any) -> None:
+    by_name = max_length if isinstance(max_length, Mapping) else {"*": max_length}
+    _patterns(None, None, tuple(by_name))
+    for bound in () if max_length is None else by_name.values():
+        if type(bound) is not int or not 1 <= bound <= limits.TENSOR_ELEMENTS:
+            raise Error(
+                f"max_length holds {bound!r}.",
+                f"Pass a whole number from 1 to {limits.TENSOR_ELEMENTS:,}, or a dict of them.",
             )
 
 
@@ -131,6 +142,7 @@ class Declarations:
     buffers: tuple[BufferDeclaration, ...] = ()
     shared: tuple[str, ...] | None = field(default=None, validator=_patterns)
     entry_points: tuple[EntryPoint, ...] = ()
+    max_length: int | Mapping[str, int] | None = field(default=None, validator=_bounds)
 
     def __attrs_post_init__(self) -> None:
         if not isinstance(self.model, nn.Module):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from attrs import frozen
+from attrs import Factory, frozen
 
 from multientry.lowering.capture.declarations import Declarations, MethodDeclaration
 from multientry.lowering.capture.dimensions import dynamic_sizes
@@ -17,6 +17,7 @@ from multientry.lowering.capture.trace import Subject
 from multientry.lowering.capture.trees import check_tensor
 from multientry.lowering.ir.graph import Value
 from multientry.state.errors import Error, Refusal
+from multientry.state.forms import PythonState
 from multientry.state.layout import Buffer
 
 
@@ -31,6 +32,7 @@ class CapturedProgram:
     sources: Sources
     state: list[Value]
     weights: list[Value]
+    python: PythonState = Factory(PythonState)
 
     def buffers(self) -> tuple[Buffer, ...]:
         buffers = []

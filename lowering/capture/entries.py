@@ -1,0 +1,29 @@
+"""The methods of a program, traced and generated, over its layout of state."""
+
+from attrs import evolve
+
+from multientry.lowering.capture import generated
+from multientry.lowering.capture.declarations import (
+    ConstantDeclaration,
+    Declarations,
+    ResetDeclaration,
+)
+from multientry.lowering.capture.join import Entry
+from multientry.lowering.capture.program import CapturedProgram
+from multientry.lowering.ir.layout import Layout
+from multientry.lowering.ir.writer import rewrite
+
+
+def entries(declarations: Declarations, captured: CapturedProgram, layout: Layout) -> list[Entry]:
+    """Every method, with state as an input that nothing can take for a constant."""
+    state = dict(zip(layout.sources, layout.values, strict=True))
+    traced, found = iter(captured.entries), []
+    for declaration in declarations.entry_points:
+        if isinstance(declaration, ResetDeclaration):
+            found.append(generated.reset(declaration, layout))
+        elif isinstance(declaration, ConstantDeclaration):
+            found.append(generated.constant_method(declaration))
+        else:
+            entry = next(traced)
+            found.append(evolve(entry, function=rewrite(entry.function, lambda *_: None, state)))
+    return [*found, generated.reset_state(layout), generated.ready(layout)]

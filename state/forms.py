@@ -1,0 +1,41 @@
+"""State that the model keeps in Python, as a view of the file's buffers.
+
+A form is one arrangement of that state: which attributes exist, which are None, and what each
+container holds. A hidden buffer says which form the state is in.
+"""
+
+from typing import Literal
+
+from attrs import frozen
+
+# The hidden buffer that holds the `number` of the current form, if there are several.
+FORM = "multientry_form"
+
+
+@frozen
+class Item:
+    """One value of Python state, under the user's name for it.
+
+    A tensor is the start of `buffer`, and each of its sizes is fixed or names the hidden buffer
+    that holds it. A number is the one element of `buffer`. A literal follows from the form alone.
+    """
+
+    name: str
+    kind: Literal["tensor", "bool", "int", "float", "literal"]
+    buffer: str = ""
+    shape: tuple[int | str, ...] = ()
+    value: bool | int | float | str | None = None
+
+
+@frozen
+class Form:
+    number: int
+    items: tuple[Item, ...]
+
+
+@frozen
+class PythonState:
+    """`buffers` names those that only store this state. The first form is the initial one."""
+
+    forms: tuple[Form, ...] = ()
+    buffers: tuple[str, ...] = ()
