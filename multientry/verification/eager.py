@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from multientry.lowering.capture.declarations import (
     ConstantDeclaration,
@@ -16,9 +15,9 @@ from multientry.lowering.capture.declarations import (
     MethodDeclaration,
 )
 from multientry.lowering.capture.python.attributes import Attributes, select
-from multientry.lowering.passes.quantize import quantized_weights
 from multientry.sessions.tensors import fill, same_bytes
 from multientry.state.manifest import RESET_STATE, Manifest
+from multientry.verification.quantized import Quantized
 
 
 class Eager:
@@ -37,8 +36,7 @@ class Eager:
         self._quantized: dict[str, Tensor] = {}
         self._mode: Any = contextlib.nullcontext()
         if manifest.quantize:
-            given = (attributes.model, attributes.tensors, self._initial, manifest.quantize)
-            self._mode = _Quantized(quantized_weights(*given))
+            self._mode = Quantized(attributes, self._initial.keys(), manifest)
             self._quantized = self._mode.rounded
         taken = self._initial.keys() | self._quantized.keys()
         self._originals = {n: t for n, t in attributes.tensors.items() if n not in taken}
@@ -100,22 +98,6 @@ class Eager:
     def _copy_weights(self) -> None:
         self._weights = _copies(self._originals)
         self._versions = {name: tensor._version for name, tensor in self._weights.items()}
-
-
-class _Quantized(TorchFunctionMode):
-    """Gives linear layers torchao's tensors. Those lack most other operators, so the model holds
-    plain ones with the `rounded` values."""
-
-    def __init__(self, weights: dict[str, Any]) -> None:
-        super().__init__()
-        plain = {id(weight): weight.dequantize() for weight in weights.values()}
-        self.rounded = {name: plain[id(weight)] for name, weight in weights.items()}
-        self._weights = {id(self.rounded[name]): weight for name, weight in weights.items()}
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is nn.functional.linear:
-            args = [*args[:1], *(self._weights.get(id(arg), arg) for arg in args[1:])]
-        return func(*args, **kwargs or {})
 
 
 def _copies(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
