@@ -14,7 +14,7 @@ def update(record: Mapping[str, Section], path: Path) -> None:
     """Rewrites what lies between the page's markers, and leaves its prose alone."""
     texts = {name: tables(section) for name, section in record.items()}
     machines = dict.fromkeys(section.conditions for section in record.values())
-    texts = {"goals": "\n\n".join([*machines, goals(record.values())])} | texts
+    texts = {"machine": "\n\n".join(machines)} | texts
     page = path.read_text(encoding="utf-8") if path.exists() else "# Performance\n"
     placed = {match[2] for match in _PLACE.finditer(page)}
     page += "".join(f"\n<!-- figures: {n} -->\n<!-- end -->\n" for n in texts if n not in placed)
@@ -27,6 +27,7 @@ def tables(section: Section) -> str:
 
 
 def goals(sections: Iterable[Section]) -> str:
+    """For the terminal, where a contributor looks for a figure that has got worse."""
     rows: dict[str, dict[str, Cell]] = {
         goal.what: {
             "Goal": f"{goal.side} {goal.bound:g}",

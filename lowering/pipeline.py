@@ -15,6 +15,7 @@ from multientry.lowering.capture.entries import entries
 from multientry.lowering.capture.join import Entry
 from multientry.lowering.capture.program import capture
 from multientry.lowering.capture.python.attributes import borrowed
+from multientry.lowering.capture.python.encoders import zeros_in_padded_rows
 from multientry.lowering.emit.container import assemble
 from multientry.lowering.emit.method import emit_method
 from multientry.lowering.emit.segments import Segments
@@ -29,7 +30,7 @@ from multientry.lowering.memory.placement import place
 from multientry.lowering.memory.plan import plan
 from multientry.lowering.passes.attention import lower_attention
 from multientry.lowering.passes.folding import fold
-from multientry.lowering.passes.max_pooling import max_pooling_as_kernels
+from multientry.lowering.passes.kernel_faults import correct_kernels
 from multientry.lowering.passes.products import (
     products_as_kernels,
     share_repeats,
@@ -63,7 +64,8 @@ def lower(
     if not declarations.entry_points:
         raise Error("The builder has no method to export.", "Add one with builder.method(...).")
     with borrowed(declarations) as attributes, torch.no_grad():
-        captured = capture(declarations, attributes, report)
+        with zeros_in_padded_rows(attributes.model):
+            captured = capture(declarations, attributes, report)
         layout = lay_out(captured.state, captured.buffers())
         state = [buffer.name for buffer in layout.buffers]
         tensors, sources = captured.sources.tensors, captured.named_weights()
@@ -109,7 +111,7 @@ def _optimised(function: Function, shared: _Shared) -> Function:
     function = observed("schedule", schedule(function))
     shared.report("partition", function.name)
     function = observed("partition", partition(function, shared.options))
-    function = observed("kernels", max_pooling_as_kernels(products_as_kernels(function)))
+    function = observed("kernels", correct_kernels(products_as_kernels(function)))
     return observed("final_folding", fold(function, shared.folded))
 
 

@@ -2,6 +2,7 @@
 
 from multientry.lowering.backends.groups import delegate_groups
 from multientry.lowering.backends.xnnpack import Xnnpack
+from multientry.lowering.backends.xnnpack.fusions import fuse
 from multientry.lowering.ir.graph import Function
 from multientry.lowering.ir.options import Options
 
@@ -10,7 +11,7 @@ def partition(function: Function, options: Options) -> Function:
     if options.backend == "portable":
         return function
     if options.backend == "xnnpack":
-        return delegate_groups(function, Xnnpack(function.ranges))
+        return delegate_groups(fuse(function), Xnnpack(function.ranges))
     # ExecuTorch's lowering takes seconds to import.
     from multientry.lowering.backends.partitioners import Partitioners
 

@@ -10,6 +10,10 @@ from multientry.lowering.ir.graph import Body, Function, Node, Op, Value, operan
 from multientry.lowering.ir.preferred_buffers import PreferredBuffers
 
 
+class TooLarge(Exception):
+    """A backend takes each node of a group, but not so many at once."""
+
+
 class Backend(Protocol):
     def takes(self, node: Node) -> bool: ...
 
@@ -87,11 +91,13 @@ def _compiled(group: Sequence[Node], reads: Counter[Any], backend: Backend) -> l
             views.append(node)
             needed = needed - {node.result} | {node.args[0]}
     outputs = [result for node in group for result in node.results if result in needed]
-    return (
-        [*backend.compile(_needed_for(group, outputs), outputs), *reversed(views)]
-        if outputs
-        else []
-    )
+    if not outputs:
+        return []
+    try:
+        return [*backend.compile(_needed_for(group, outputs), outputs), *reversed(views)]
+    except TooLarge:
+        halves = group[: len(group) // 2], group[len(group) // 2 :]
+        return [node for half in halves for node in _compiled(half, reads, backend)]
 
 
 def _needed_for(group: Sequence[Node], outputs: Collection[Value]) -> Sequence[Node]:

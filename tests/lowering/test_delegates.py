@@ -78,3 +78,19 @@ def test_an_unknown_backend_is_refused(backend):
     builder.constant("answer", 42)
     with pytest.raises(multientry.Error, match="is not a backend"):
         builder.export(backend)
+
+
+def test_a_delegate_with_too_many_inputs_is_split(monkeypatch):
+    """The conformance cases reach the real limit, which takes much longer."""
+    monkeypatch.setattr("multientry.lowering.backends.xnnpack._MOST_ARGUMENTS", 6)
+
+    def step(s, x):
+        kept = [x := (x.view(2, -1) * gain).view(-1).tanh() for gain in s.gains]
+        return kept[::3]
+
+    pair = Twins(module(gains=list(torch.randn(12, 1024))), step=(step, (torch.ones(2048),)))
+    pair.call("step", torch.randn(2048))
+    calls = (instruction.instr_args for instruction in pair.plan("step").chains[0].instructions)
+    sizes = [len(call.args) for call in calls if hasattr(call, "delegate_index")]
+    assert len(sizes) > 1
+    assert max(sizes) <= 6

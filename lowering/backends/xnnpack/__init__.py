@@ -1,11 +1,14 @@
 """XNNPACK as a backend. Its graphs are written here, which is far quicker than stock lowering."""
 
+import functools
+import operator
 from collections import Counter
 from collections.abc import Sequence
 
 import torch
 from attrs import frozen
 
+from multientry.lowering.backends.groups import TooLarge
 from multientry.lowering.backends.xnnpack.rules import CLAMPS, write
 from multientry.lowering.backends.xnnpack.subgraph import Subgraph, Unsupported
 from multientry.lowering.ir.graph import Delegate, Node, Op, Value, is_pointwise, values
@@ -13,6 +16,8 @@ from multientry.lowering.ir.sizes import Ranges, equal
 
 aten = torch.ops.aten
 _MOVES = (Op.VIEW, Op.TAKE, aten.cat.default, aten.constant_pad_nd.default)
+# The delegate refuses to load with more inputs and outputs than this.
+_MOST_ARGUMENTS = 4096
 # A kernel does one operator on fewer elements than this before a delegate has started.
 _FEWEST_ELEMENTS = 256
 # The kernels for arithmetic are vectorised.
@@ -40,6 +45,8 @@ class Xnnpack:
         graph = Subgraph(self.ranges, {v for v, count in reads.items() if count == 1} - {*outputs})
         for node in nodes:
             write(graph, node)
+        if len(graph.inputs) + len(outputs) > _MOST_ARGUMENTS:
+            raise TooLarge
         blob, weights = graph.serialize(outputs)
         shareable = _shareable(nodes, graph.inputs, outputs)
         operators = sum(node.op is not Op.VIEW for node in nodes)
@@ -58,10 +65,14 @@ def _shareable(
     producers = {node.result: node for node in nodes}
     shows: dict[Value, set[Value]] = {value: {value} for value in inputs}
     readers: dict[Value, set[Node]] = {value: set() for value in inputs}
-    ancestors: dict[Node, set[Node]] = {}
+    # A set of nodes is the bits of an integer, since a group may have thousands.
+    bits = {node: 1 << place for place, node in enumerate(nodes)}
+    ancestors: dict[Node, int] = {}
     for node in nodes:
         before = [producers[value] for value in values(node.args) if value in producers]
-        ancestors[node] = {*before}.union(*(ancestors[earlier] for earlier in before))
+        ancestors[node] = functools.reduce(
+            operator.or_, (bits[n] | ancestors[n] for n in before), 0
+        )
         seen = {source for value in values(node.args) for source in shows.get(value, ())}
         for source in seen:
             readers[source].add(node)
@@ -76,7 +87,7 @@ def _shareable(
 
     def is_safe(source: Value, reader: Node, writer: Node) -> bool:
         if reader is not writer:
-            return reader in ancestors[writer]
+            return bool(bits[reader] & ancestors[writer])
         operands = [value for value in values(reader.args) if source in shows.get(value, ())]
         is_direct = operands == [source] * len(operands) and equal(
             source.numel, reader.result.numel

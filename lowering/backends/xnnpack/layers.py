@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from executorch.backends.xnnpack.serialization import xnnpack_graph_schema as xnn
 
+from multientry.lowering.backends.xnnpack.fusions import summed_terms
 from multientry.lowering.backends.xnnpack.subgraph import (
     NO_VALUE,
     Subgraph,
@@ -17,12 +18,9 @@ from multientry.lowering.ir.constants import digest
 from multientry.lowering.ir.graph import Node, Value
 from multientry.lowering.ir.sizes import Shape
 from multientry.lowering.ir.writer import constant
-from multientry.lowering.upstream.kernels import by_name
 
 aten = torch.ops.aten
 _TRANSPOSED = 1
-# A sum stores a weight for each term, and adds them up one after another.
-_LONGEST_SUM = 8192
 
 
 def matmul(graph: Subgraph, node: Node) -> None:
@@ -71,21 +69,29 @@ def quantized_linear(graph: Subgraph, node: Node) -> None:
 
 def last_dimension_sum(graph: Subgraph, node: Node) -> None:
     """A sum or a mean as a linear layer, since the delegate offers no reduction."""
-    x, dims, *_ = by_name(node.op, node.args).values()
-    need(dims and len(x.shape) > len(dims))
-    rank, kept = len(x.shape), x.shape[: -len(dims)]
-    need(min(dim % rank for dim in dims) == len(kept))
-    count = math.prod(x.shape[len(kept) :])
-    need(isinstance(count, int) and 0 < count <= _LONGEST_SUM)
-    # Only the inverse of a power of two is exact.
-    divisor = count if node.op is aten.mean.dim else 1
-    is_exact = divisor.bit_count() == 1
-    row = _filled((1, count), 1 / divisor if is_exact else 1)
-    weight = graph.weight(row, row.shape, "linear", True)
-    number = _linear(graph, graph.reshape(graph.read(x), (*kept, count)), weight, None, (*kept, 1))
-    if not is_exact:
-        number = graph.add(xnn.XNNDiv, (*kept, 1), input1_id=number, input2_id=scalar(graph, count))
+    count = summed_terms(node)
+    need(count)
+    number = _sum(graph, node.args[0], count, None)
+    if node.op is aten.mean.dim:
+        shape = graph.shape(number)
+        number = graph.add(xnn.XNNDiv, shape, input1_id=number, input2_id=scalar(graph, count))
     graph.plain[node.result] = graph.reshape(number, node.result.shape)
+
+
+def inverse_norm(graph: Subgraph, node: Node) -> None:
+    squares, count, divisor, epsilon = node.args
+    total = _sum(graph, squares, count, _filled((1,), epsilon * divisor))
+    shape = graph.shape(total)
+    ratio = graph.add(xnn.XNNDiv, shape, input1_id=scalar(graph, divisor), input2_id=total)
+    root = graph.add(xnn.XNNSquareRoot, shape, input_id=ratio)
+    graph.plain[node.result] = graph.reshape(root, node.result.shape)
+
+
+def _sum(graph: Subgraph, x: Value, count: int, start: Value | None) -> int:
+    """The sum of each run of `count` elements, which make up the last dimensions of `x`."""
+    kept = next(x.shape[:d] for d in range(len(x.shape))[::-1] if math.prod(x.shape[d:]) == count)
+    ones = graph.weight(_filled((1, count), 1), (1, count), "linear", True)
+    return _linear(graph, graph.reshape(graph.read(x), (*kept, count)), ones, start, (*kept, 1))
 
 
 def scalar(graph: Subgraph, number: float) -> int:

@@ -8,6 +8,7 @@ import torch
 from executorch.backends.xnnpack.serialization import xnnpack_graph_schema as xnn
 
 from multientry.lowering.backends.xnnpack import layers, pooling
+from multientry.lowering.backends.xnnpack.fusions import Fused
 from multientry.lowering.backends.xnnpack.subgraph import (
     NO_VALUE,
     Subgraph,
@@ -16,11 +17,12 @@ from multientry.lowering.backends.xnnpack.subgraph import (
     with_channels_last,
 )
 from multientry.lowering.ir.graph import Node, Op, Value, values
+from multientry.lowering.ir.precision import LONGEST_FLOAT_PRODUCT
 from multientry.lowering.ir.strides import as_slice
 from multientry.lowering.upstream.kernels import by_name
 
 aten = torch.ops.aten
-# XNNPACK's sqrt, log and exp are left out, as they are wrong at and near infinity.
+# XNNPACK's sqrt, rsqrt, log and exp are left out, as they are wrong at and near infinity.
 _UNARY = {
     aten.abs.default: xnn.XNNAbs,
     aten.ceil.default: xnn.XNNCeiling,
@@ -37,7 +39,6 @@ _BINARY = {
 }
 CLAMPS = (aten.relu.default, aten.clamp.default, aten.hardtanh.default)
 _TAKES_A_CLAMP = (*_BINARY.values(), xnn.XNNFullyConnected, xnn.XNNConv2d, xnn.XNNConvTranspose2d)
-_LARGEST_SQUARE = 2.0**125
 _SATURATED = 128
 _CONCATENATIONS = (
     xnn.XNNConcatenate2,
@@ -106,17 +107,6 @@ def _clamped(graph: Subgraph, x: Value, shape: Any, number: int, *limits: float)
     return number
 
 
-def _rsqrt(graph: Subgraph, node: Node) -> None:
-    """XNNPACK's own gives NaN for 0. Its square root takes 0, and fails near infinity."""
-
-    def make(shape: Any, number: int) -> int:
-        number = _clamped(graph, node.args[0], shape, number, -math.inf, _LARGEST_SQUARE)
-        root = graph.add(xnn.XNNSquareRoot, shape, input_id=number)
-        return graph.add(xnn.XNNDiv, shape, input1_id=layers.scalar(graph, 1), input2_id=root)
-
-    _elementwise(graph, node, make)
-
-
 def _sigmoid(graph: Subgraph, node: Node) -> None:
     """XNNPACK's gives NaN for a huge number."""
 
@@ -130,6 +120,7 @@ def _sigmoid(graph: Subgraph, node: Node) -> None:
 def _softmax(graph: Subgraph, node: Node) -> None:
     x, dim, _ = node.args
     need(dim in (-1, len(x.shape) - 1) and graph.ranges.at_most(1, x.shape[-1]))
+    need(graph.ranges.at_most(x.shape[-1], LONGEST_FLOAT_PRODUCT))
     graph.plain[node.result] = graph.add(xnn.XNNSoftmax, x.shape, input_id=graph.read(x))
 
 
@@ -189,7 +180,6 @@ _RULES: dict[Any, Callable[[Subgraph, Node], None]] = {
     **dict.fromkeys(_BINARY, _binary),
     **dict.fromkeys(CLAMPS, _clamp),
     aten.leaky_relu.default: _leaky_relu,
-    aten.rsqrt.default: _rsqrt,
     aten.sigmoid.default: _sigmoid,
     aten._softmax.default: _softmax,
     aten.cat.default: _cat,
@@ -199,6 +189,7 @@ _RULES: dict[Any, Callable[[Subgraph, Node], None]] = {
     aten.max_pool2d_with_indices.default: pooling.max_pool,
     aten.mean.dim: layers.last_dimension_sum,
     aten.sum.dim_IntList: layers.last_dimension_sum,
+    Fused.INVERSE_NORM: layers.inverse_norm,
     Op.MATMUL: layers.matmul,
     Op.QUANTIZED_LINEAR: layers.quantized_linear,
     Op.TAKE: _take,

@@ -16,7 +16,7 @@ from multientry.lowering.ir.sizes import Ranges, Shape
 
 NO_VALUE = 2**32 - 1
 FLOAT = xnn.XNNDatatype.xnn_datatype_fp32
-_LARGEST_RANK = 6
+LARGEST_RANK = 6
 _IS_INPUT, _IS_OUTPUT = 1, 2
 
 
@@ -48,13 +48,16 @@ class Subgraph:
         self._weights: list[tuple[Value, tuple[Any, ...]]] = []
 
     def tensor(self, shape: Shape, datatype: Any = FLOAT, quantization: Any = None) -> int:
-        need(len(shape) <= _LARGEST_RANK and 0 not in shape)
+        need(len(shape) <= LARGEST_RANK and 0 not in shape)
         number, dims = len(self._tensors), list(self.ranges.largest(shape))
         self._tensors.append(xnn.XNNTensorValue(datatype, len(dims), dims, 0, NO_VALUE, 0, number))
         self._shapes.append(shape)
         if quantization is not None:
             self._quantization[number] = quantization
         return number
+
+    def shape(self, number: int) -> Shape:
+        return self._shapes[number]
 
     def data(self, constant: Value, *use: Any) -> int:
         """The number of a constant's bytes. `use` is all else that its packed form depends on.

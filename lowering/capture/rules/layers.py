@@ -1,4 +1,9 @@
-"""Matrix products, attention and normalisation."""
+"""Matrix products, attention and batch norm.
+
+Every product becomes one `MATMUL`, which keeps its operands' shapes and knows whether the right
+one is transposed. PyTorch's decompositions would flatten the batch, branch on dynamic sizes to do
+so, copy broadcast weights, and turn products with a vector into sums.
+"""
 
 from typing import Any
 
@@ -9,8 +14,10 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true as certa
 from multientry.lowering.capture.recorder import Recorder, View
 from multientry.lowering.capture.rules import rule
 from multientry.lowering.capture.rules.elementwise import wide
+from multientry.lowering.capture.rules.reductions import centred
 from multientry.lowering.capture.rules.views import require
 from multientry.lowering.ir.graph import Op, Value
+from multientry.lowering.ir.precision import LONGEST_FLOAT_PRODUCT
 from multientry.lowering.ir.sizes import plain, shape_of
 
 aten = torch.ops.aten
@@ -32,6 +39,10 @@ def _product(recorder: Recorder, left: Tensor, right: Tensor, bias: Tensor | Non
     if left.dtype != right.dtype:
         raise RuntimeError(f"cannot multiply matrices of {left.dtype} and {right.dtype}")
     require(recorder, left.shape[-1] == right.shape[-2], "the sizes of two matrices do not fit")
+    is_long = recorder.writer.ranges.upper(left.shape[-1]) > LONGEST_FLOAT_PRODUCT
+    if is_long and wide(left.dtype) == torch.float32:
+        exact = _product(recorder, left.double(), right.double())
+        return (exact if bias is None else exact + bias).to(left.dtype)
     batch = torch.broadcast_shapes(left.shape[:-2], right.shape[:-2])
     transposed = certain(right.stride(-2) == 1) and not (
         certain(right.stride(-1) == 1) and certain(right.shape[-2] == 1)
@@ -82,11 +93,13 @@ def addmm(
 
 @rule(aten.addbmm.default)
 def addbmm(recorder: Recorder, bias: Tensor, left: Tensor, right: Tensor, *scales: Any) -> Any:
+    """This has neither a kernel nor a decomposition."""
     return addmm(recorder, bias, left.transpose(0, 1).flatten(1), right.flatten(0, 1), *scales)
 
 
 @rule(aten.bilinear.default)
 def bilinear(recorder: Recorder, x: Tensor, y: Tensor, weight: Tensor, bias: Any) -> Any:
+    """PyTorch comes down to `_trilinear`, which has neither a kernel nor a decomposition."""
     products = (x.unsqueeze(-1) * y.unsqueeze(-2)).flatten(-2)
     return linear(recorder, products, weight.flatten(1), bias)
 
@@ -103,6 +116,7 @@ def attention(
     scale: Any,
     has_groups: bool,
 ) -> Any:
+    """Stays whole, so that the attention pass can cut it to the filled part of a cache."""
     if dropout:
         return NotImplemented
     if has_groups:
@@ -129,6 +143,26 @@ def attention(
     return recorder.tensor(recorder.writer.cast(result, query.dtype), query if same else None)
 
 
+@rule(aten._scaled_dot_product_flash_attention_for_cpu.default)
+def flash_attention(
+    recorder: Recorder, query: Tensor, key: Tensor, value: Tensor, *options: Any
+) -> Any:
+    """PyTorch tags this as random even without dropout, and its decomposition returns the
+    weights in place of the second result, the log of each row's sum."""
+    dropout, is_causal, mask, scale = options
+    if dropout:
+        return NotImplemented
+    key, value = (_repeat_heads(x, query.shape[-3]) for x in (key, value))
+    if is_causal:
+        is_past = torch.arange(key.shape[-2]) <= torch.arange(query.shape[-2])[:, None]
+        mask = torch.where(is_past, query.new_zeros(()) if mask is None else mask, -torch.inf)
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    scores = query.to(wide(query.dtype)) @ key.to(wide(key.dtype)).mT * scale
+    sums = (scores if mask is None else scores + mask).logsumexp(-1)
+    result = attention(recorder, query, key, value, mask, 0, False, scale, False)
+    return result, sums.masked_fill(sums == -torch.inf, 0)
+
+
 def _repeat_heads(x: Tensor, heads: int) -> Tensor:
     sizes = (*x.shape[:-2], heads // x.shape[-3], *x.shape[-2:])
     return x.unsqueeze(-3).expand(sizes).flatten(-4, -3)
@@ -147,19 +181,21 @@ def batch_norm(
     epsilon: float,
     _cudnn: bool,
 ) -> Tensor:
-    """In plain operators, since PyTorch's own updates its statistics without declaring so."""
+    """PyTorch's own operator updates the running statistics without declaring that it does."""
     exact = x.to(wide(x.dtype))
     channels = [-1] + [1] * (x.dim() - 2)
     if training:
         dims, count = [0, *range(2, x.dim())], x.numel() // x.shape[1]
-        mean = exact.mean(dims)
-        variance = (exact - mean.view(channels)).square().mean(dims)
+        exact, mean = centred(exact, dims)
+        variance = exact.square().mean(dims)
         if running_mean is not None and running_variance is not None:
-            running_mean.mul_(1 - momentum).add_(mean * momentum)
+            running_mean.mul_(1 - momentum).add_(mean.flatten() * momentum)
             running_variance.mul_(1 - momentum).add_(variance * count / (count - 1) * momentum)
     else:
         assert running_mean is not None and running_variance is not None
         mean, variance = running_mean.to(exact.dtype), running_variance.to(exact.dtype)
     scale = (variance + epsilon).rsqrt() * (1 if weight is None else weight)
-    shift = (0 if bias is None else bias) - mean * scale
+    shift = torch.zeros_like(scale) if bias is None else bias
+    if not training:
+        shift = shift - mean * scale
     return (exact * scale.view(channels) + shift.view(channels)).to(x.dtype)

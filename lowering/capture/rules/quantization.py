@@ -1,4 +1,7 @@
-"""Quantisation that the model spells out itself, as plain arithmetic."""
+"""Quantisation that the model spells out itself, as plain arithmetic.
+
+PyTorch's fake quantisation has neither kernels nor decompositions.
+"""
 
 from typing import Any
 

@@ -1,5 +1,6 @@
-"""Sums, running totals and normalisation, with the precision that eager has."""
+"""Sums, variances, norms and running totals, with the precision that eager has."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,13 +13,12 @@ from multientry.lowering.capture.rules import rule
 from multientry.lowering.capture.rules.elementwise import wide
 from multientry.lowering.capture.rules.operators import record
 from multientry.lowering.capture.rules.views import require
+from multientry.lowering.ir.precision import LONGEST_FLOAT_SUM
 from multientry.lowering.ir.sizes import shape_of
 from multientry.lowering.upstream.operators import canonicalize_dim
 from multientry.state import limits
 
 aten = torch.ops.aten
-# Kernels add terms one after another, so past this many a float32 total drifts from eager's.
-_LONGEST_FLOAT_SUM = 8192
 
 Combine = Callable[[Sequence[Tensor], Sequence[Tensor]], Sequence[Tensor]]
 
@@ -28,6 +28,7 @@ def _reduced_dims(x: Tensor, dims: Any) -> list[int]:
 
 
 def _total(op: Any, recorder: Recorder, x: Tensor, dims: Any, keep: bool, dtype: Any) -> Any:
+    """Adds a long sum up in float64."""
     like = recorder.fake_call(op, x, dims, keep, dtype=dtype)
     if x.dim() == 0:
         return NotImplemented
@@ -36,59 +37,81 @@ def _total(op: Any, recorder: Recorder, x: Tensor, dims: Any, keep: bool, dtype:
         # Over a single dimension, the optimised kernel adds up any dtype in float32.
         args: Any = (x.unsqueeze(-1), [*dims, x.dim()], keep)
         return record(recorder, op, args, {"dtype": dtype}).view(like.shape)
-    if writer.ranges.upper(math.prod(x.shape[dim] for dim in dims)) <= _LONGEST_FLOAT_SUM:
+    if writer.ranges.upper(math.prod(x.shape[dim] for dim in dims)) <= LONGEST_FLOAT_SUM:
         return NotImplemented
     args = (recorder.read(x.to(like.dtype)), tuple(dims), keep, torch.float64)
     total = writer.call(op, *args, dtype=torch.float64, shape=shape_of(like.shape))
     return recorder.tensor(writer.cast(total, like.dtype))
 
 
-@rule(aten.sum.dim_IntList)
-def sum_(recorder: Recorder, *args: Any) -> Any:
-    return _total(aten.sum.dim_IntList, recorder, *args)
-
-
-@rule(aten.mean.dim)
-def mean(recorder: Recorder, *args: Any) -> Any:
-    return _total(aten.mean.dim, recorder, *args)
+for _op in (aten.sum.dim_IntList, aten.mean.dim):
+    rule(_op)(functools.partial(_total, _op))
 
 
 @rule(aten.mean.default)
 def mean_of_all(recorder: Recorder, x: Tensor, dtype: Any) -> Tensor:
+    """This overload has a kernel of its own, which would bypass `_total`."""
     return x.mean(list(range(x.dim())), dtype=dtype)
 
 
-@rule(aten.var_mean.correction)
-def var_mean(recorder: Recorder, x: Tensor, dims: Any, correction: Any, keep: bool) -> Any:
-    exact = torch.atleast_1d(x.to(wide(x.dtype)))
+def _spread(recorder: Recorder, x: Tensor, dims: Any, correction: Any, keep: bool) -> Any:
+    """The variance and the mean in float64, as eager computes them.
+
+    PyTorch's decompositions stay in float32, where the squares of 1e20 overflow.
+    """
+    exact = torch.atleast_1d(x.double())
     dims, keep = _reduced_dims(exact, dims), keep and x.dim() > 0
     count = exact.new_full((), math.prod(exact.shape[dim] for dim in dims))
     freedom = (count - (1 if correction is None else correction)).clamp(min=0)
-    centre = exact.mean(dims, keepdim=True)
-    variance = (exact - centre).square().sum(dims, keep) / freedom
-    return variance.to(x.dtype), centre.view(variance.shape).to(x.dtype)
+    biased = record(
+        recorder, aten.var.correction, (exact, dims), {"correction": 0, "keepdim": keep}
+    )
+    return biased * (count / freedom), exact.mean(dims, keep)
 
 
-@rule(aten.var.correction)
-def var(recorder: Recorder, *args: Any) -> Any:
-    return var_mean(recorder, *args)[0]
+@rule(aten.var_mean.correction)
+def var_mean(recorder: Recorder, x: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
+    variance, mean = _spread(recorder, x, *options)
+    return variance.to(x.dtype), mean.to(x.dtype)
+
+
+@rule(aten.std_mean.correction)
+def std_mean(recorder: Recorder, x: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
+    variance, mean = _spread(recorder, x, *options)
+    return variance.sqrt().to(x.dtype), mean.to(x.dtype)
+
+
+rule(aten.var.correction)(lambda *args: var_mean(*args)[0])
+rule(aten.std.correction)(lambda *args: std_mean(*args)[0])
 
 
 @rule(aten.var.dim)
-def var_by_flag(recorder: Recorder, x: Tensor, dims: Any, unbiased: bool, keep: bool) -> Any:
-    return var(recorder, x, dims, int(unbiased), keep)
+def var_by_flag(recorder: Recorder, x: Tensor, dims: Any, unbiased: bool, keep: bool) -> Tensor:
+    """This overload has a kernel of its own, which would bypass `_spread`."""
+    return x.var(dims, correction=int(unbiased), keepdim=keep)
+
+
+def centred(x: Tensor, dims: Any) -> tuple[Tensor, Tensor]:
+    """`x` less its mean, and that mean.
+
+    A norm divides the rounding error of the mean by the spread, which is tiny in a flat row. So
+    the mean of what remains, which is that error, is subtracted too.
+    """
+    mean = x.mean(dims, keepdim=True)
+    rest = x - mean
+    error = rest.mean(dims, keepdim=True)
+    return rest - error, mean + error
 
 
 def _standardised(x: Tensor, epsilon: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """Over the last dimension, with the mean and the scale.
+    """`x` normalised over its last dimension, with the mean and the scale.
 
     The kernels subtract the squared mean from the mean square, which cancels to noise or NaN.
+    PyTorch's decompositions use `var_mean`, which no delegate takes.
     """
-    x = x.to(wide(x.dtype))
-    centre = x.mean(-1, keepdim=True)
-    centred = x - centre
-    scale = (centred.square().mean(-1, keepdim=True) + epsilon).rsqrt()
-    return centred * scale, centre, scale
+    rest, mean = centred(x.to(wide(x.dtype)), -1)
+    scale = (rest.square().mean(-1, keepdim=True) + epsilon).rsqrt()
+    return rest * scale, mean, scale
 
 
 def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None, shape: Any) -> Tensor:
@@ -122,7 +145,11 @@ def group_norm(
 def running(
     recorder: Recorder, combine: Combine, parts: Sequence[Tensor], dim: int
 ) -> Sequence[Tensor]:
-    """Combines each element with all before it, in rounds that double the reach."""
+    """Combines each element with all before it, in rounds that double the reach.
+
+    Products and extremes have no kernel for this. Where PyTorch has a decomposition, it takes
+    memory for the square of the length.
+    """
     if parts[0].dim() == 0:
         return [part.clone() for part in parts]
     size, reach = parts[0].shape[dim], 1
@@ -145,7 +172,7 @@ def positions(x: Tensor, dim: int) -> Tensor:
 
 
 def _accumulator(x: Tensor, dtype: Any) -> tuple[Tensor, torch.dtype]:
-    """Eager keeps a running total of floats in a double."""
+    """Eager keeps a running total of floats in float64, and the kernel in the result's dtype."""
     dtype = dtype or (x.dtype if x.is_floating_point() else torch.int64)
     return x.to(dtype).to(torch.float64 if dtype.is_floating_point else torch.int64), dtype
 

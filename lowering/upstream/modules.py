@@ -1,0 +1,18 @@
+"""Hooks on every `nn.Module`."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch.nn.modules import module
+
+
+@contextmanager
+def after_every_module(hook: Callable[..., Any]) -> Iterator[None]:
+    """Calls `hook(module, args, kwargs, result)`, which may return another result."""
+    with module.register_module_forward_hook(hook, with_kwargs=True) as handle:
+        try:
+            yield
+        finally:
+            # The handle leaves this mark behind, and torch.compile would then warn of hooks.
+            del module._global_forward_hooks_with_kwargs[handle.id]
