@@ -4,16 +4,19 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from attrs import frozen
 
 from multientry.lowering.ir.graph import Node, Op, Value, map_values, operands
 from multientry.lowering.upstream.kernels import is_custom
 from multientry.lowering.upstream.operators import schema_of
+from multientry.lowering.upstream.pytrees import pytree
 
 aten = torch.ops.aten
 
 
 def can_evaluate(node: Node) -> bool:
+    """Whether export may run the node. A custom operator may have a kernel in the app alone."""
     own = isinstance(node.op, Op)
     return node.op in (Op.VIEW, Op.TAKE, Op.MATMUL) if own else not is_custom(node.op)
 
@@ -28,17 +31,48 @@ def evaluate(node: Node, args: tuple[Any, ...]) -> list[torch.Tensor]:
     if node.op is Op.MATMUL:
         left, right, transposed, bias = args
         if transposed and right.dim() == 2:
-            return [torch.nn.functional.linear(left, right, bias)]
+            return [F.linear(left, right, bias)]
         product = left @ (right.mT if transposed else right)
         return [product if bias is None else product + bias]
-    op = aten.index_put.default if node.op is aten.index_put_.default else node.op
-    schema = schema_of(op).arguments
-    given = list(zip(schema, args, strict=False))
+    if node.op is Op.ATTENTION:
+        return [_attention(*args)]
+    if node.op is Op.QUANTIZED_LINEAR:
+        return [_quantized_linear(*args)]
+    if node.check is not None and node.op in (aten.index.Tensor, aten.index_select.default):
+        # The kernels check an index into rows that are empty, and eager does not look.
+        _call(node, (args[0].new_zeros(()).expand(args[0].shape[0], 1), *args[1:]))
+    return [result.contiguous() for result in _call(node, args)]
+
+
+def _call(node: Node, args: tuple[Any, ...]) -> list[torch.Tensor]:
+    schema = schema_of(node.op)
+    written = node.overwrites if schema.is_mutable else ()
+    args = tuple(arg.clone() if index in written else arg for index, arg in enumerate(args))
+    given = list(zip(schema.arguments, args, strict=False))
     keywords = {argument.name: arg for argument, arg in given if argument.kwarg_only}
-    if any(argument.name == "layout" for argument in schema):
+    if any(argument.name == "layout" for argument in schema.arguments) and not is_custom(node.op):
         keywords["dtype"] = node.result.dtype
-    results = op(*(arg for argument, arg in given if not argument.kwarg_only), **keywords)
-    return [r.contiguous() for r in (results if isinstance(results, tuple | list) else [results])]
+    returned = node.op(*(arg for argument, arg in given if not argument.kwarg_only), **keywords)
+    versions = [args[index] for index in written]
+    made = (x for x in pytree.tree_leaves(returned) if x is not None)
+    return versions + [x for x in made if all(x is not version for version in versions)]
+
+
+def _attention(query: Any, key: Any, value: Any, mask: Any, scale: float) -> torch.Tensor:
+    if mask is not None and mask.dtype != torch.bool:
+        mask = mask.to(query.dtype)
+    return F.scaled_dot_product_attention(query, key, value, mask, scale=scale).contiguous()
+
+
+def _quantized_linear(x: Any, weights: Any, scales: Any, bias: Any, bits: int) -> torch.Tensor:
+    """As XNNPACK computes it: each row of the input is first rounded to 256 levels."""
+    if bits == 4:
+        weights = torch.stack([weights & 15, weights >> 4], -1).flatten(1).to(torch.int8) - 8
+    weights = (weights.view(*scales.shape, -1) * scales.float()[..., None]).flatten(1)
+    low, high = x.amin(-1, True).clamp(max=0), x.amax(-1, True).clamp(min=0)
+    step = ((high - low) / 255).clamp(min=torch.finfo(x.dtype).tiny)
+    lowest = (low / step).round()
+    return F.linear((x / step).round().clamp(lowest, lowest + 255) * step, weights, bias)
 
 
 @frozen(eq=False)

@@ -1,18 +1,31 @@
 """Letting tools see a method's IR after each stage."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from pathlib import Path
+from urllib.parse import quote
 
 from multientry.lowering.ir.graph import Function
+from multientry.lowering.ir.printer import function_text
+from multientry.state.errors import Error
 
-Observer = Callable[[str, Function], None]
+# If this environment variable names a folder, every graph is printed to a file there.
+DUMP = "MULTIENTRY_DUMP"
+
+Observer = Callable[[str, Function], Function | None]
 _OBSERVERS: ContextVar[tuple[Observer, ...]] = ContextVar("observers", default=())
+# The stages in the order in which they first ran, so that a method's dumps sort in that order.
+_STAGE_NUMBERS: dict[str, int] = {}
 
 
 @contextmanager
 def observing(observer: Observer) -> Iterator[None]:
-    """Calls `observer(stage, function)` after each stage of the exports inside."""
+    """Calls `observer(stage, function)` after each stage of the exports inside.
+
+    If the observer returns a function, the export goes on with that one.
+    """
     token = _OBSERVERS.set((*_OBSERVERS.get(), observer))
     try:
         yield
@@ -21,6 +34,20 @@ def observing(observer: Observer) -> Iterator[None]:
 
 
 def observed(stage: str, function: Function) -> Function:
+    if folder := os.environ.get(DUMP):
+        _dump(Path(folder), stage, function)
     for observer in _OBSERVERS.get():
-        observer(stage, function)
+        function = observer(stage, function) or function
     return function
+
+
+def _dump(folder: Path, stage: str, function: Function) -> None:
+    number = _STAGE_NUMBERS.setdefault(stage, len(_STAGE_NUMBERS))
+    path = folder / f"{quote(function.name, safe='')}.{number:02}.{stage}.txt"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        path.write_text(function_text(function), encoding="utf-8")
+    except OSError as error:
+        raise Error(
+            f"Cannot write {path}: {error.strerror}.", f"Set {DUMP} to another folder, or unset it."
+        ) from error
