@@ -3,6 +3,7 @@
 METHODS = 1_000
 BUFFERS = 10_000
 NESTING = 32
+THREADS = 256
 STATE_BYTES = 16 * 2**30
 # ExecuTorch keeps a tensor's sizes in 32 bits, and a write may see its buffer as one dimension.
 TENSOR_ELEMENTS = 2**31 - 1

@@ -13,7 +13,8 @@ from multientry.state.layout import Block, Buffer
 from multientry.state.reports import Constant, Cost
 from multientry.state.signature import GroupSpec, Signature
 
-FORMAT_VERSION = 1
+# Version 2 added the checksum, `python` and `runtime`.
+FORMAT_VERSION = 2
 
 RESERVED_PREFIX = "multientry_"
 # Writes the initial values. With caller state it takes every block.
@@ -59,7 +60,8 @@ class Method:
 class Manifest:
     """`weights` is a digest of the model's tensors that are not state, before quantisation.
 
-    `methods` holds the user's, `reset_state` and `multientry_ready`.
+    `methods` holds the user's, `reset_state` and `multientry_ready`. `runtime` is the oldest
+    version of ExecuTorch that runs the file, which format version 1 did not record.
     """
 
     version: int
@@ -72,6 +74,7 @@ class Manifest:
     methods: tuple[Method, ...]
     constants: tuple[Constant, ...]
     python: PythonState = attrs.Factory(PythonState)
+    runtime: str | None = None
 
     def public_methods(self) -> dict[str, Method]:
         """The user's and `reset_state`."""
@@ -83,11 +86,24 @@ class Manifest:
             method.name: (method.signature, method.blocks if self.state == "caller" else ())
             for method in self.methods
         }
-        facts = CONVERTER.unstructure([self.state, self.blocks, self.buffers, methods])
-        return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
+        facts = [self.state, self.blocks, self.buffers, methods]
+        # Without Python state, a model keeps the digest that it had in format version 1.
+        return _digest([*facts, self.python] if self.python.buffers else facts)
+
+    def form_digests(self) -> dict[int, str]:
+        """For the number of each form, a digest that the form has in any export of the model."""
+        return {
+            form.number: _digest(sorted(form.items, key=lambda item: item.name))[:16]
+            for form in self.python.forms
+        }
 
     def to_json(self) -> str:
         return CONVERTER.dumps(self, separators=(",", ":"))
+
+
+def _digest(facts: object) -> str:
+    text = json.dumps(CONVERTER.unstructure(facts), sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 attrs.resolve_types(GroupSpec)

@@ -11,6 +11,7 @@ from multientry.lowering.upstream.serialization import (
     insert_header,
     program_to_flatbuffer,
 )
+from multientry.state.checksums import TRAILER_BYTES, trailer
 from multientry.state.layout import ALIGNMENT, aligned
 from multientry.state.manifest import FAILED_CHECK, INTERFACE, MANIFEST, Manifest
 
@@ -20,7 +21,7 @@ _SEGMENTS_START_AT = 128
 def assemble(
     methods: list[schema.ExecutionPlan], manifest: Manifest, packed: Packed
 ) -> tuple[bytes, ...]:
-    """The file in parts. The first holds all but the segments.
+    """The file in parts. The first holds the methods, then come the segments and the checksum.
 
     ExecuTorch's own serialiser would store a weight twice if a kernel and a delegate both read it.
     """
@@ -42,9 +43,10 @@ def assemble(
     header_size = aligned(ExtendedHeader.EXPECTED_LENGTH, flatbuffer.max_alignment)
     size = header_size + len(flatbuffer.data)
     start = aligned(size, _SEGMENTS_START_AT)
-    header = ExtendedHeader(size, start, sum(map(len, packed.parts))).to_bytes()
+    header = ExtendedHeader(size, start, sum(map(len, packed.parts)) + TRAILER_BYTES).to_bytes()
     head = insert_header(flatbuffer.data, "ET..", header.ljust(header_size, b"\0"))
-    return (head.ljust(start, b"\0"), *packed.parts)
+    parts = (head.ljust(start, b"\0"), *packed.parts)
+    return (*parts, trailer(parts))
 
 
 def _returning(name: str, value: object, arenas: list[int]) -> schema.ExecutionPlan:

@@ -1,4 +1,4 @@
-"""Gathering what a file holds. No method is run, and the weights are not read."""
+"""Gathering what a file holds. None of the model's methods is run."""
 
 import json
 import math
@@ -13,10 +13,10 @@ from multientry.lowering.audit import Finding, audit_file
 from multientry.lowering.audit.foreign import state_of
 from multientry.lowering.audit.reader import Plan, Tensor, Value, read
 from multientry.lowering.audit.steps import steps_of
-from multientry.sessions.loading import check_container, read_manifest
+from multientry.sessions.loading import ProgramFile
 from multientry.sessions.notation import python_signature
 from multientry.state.errors import Error
-from multientry.state.manifest import CONVERTER, MANIFEST, Manifest
+from multientry.state.manifest import CONVERTER, Manifest
 from multientry.state.reports import FOR_KERNELS, Cost
 from multientry.state.signature import dtype_named
 
@@ -48,14 +48,13 @@ class Report:
 
 
 def examine(path: Path) -> Report:
-    check_container(path)
+    manifest = ProgramFile(path).manifest_if_any()
     with path.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data:
         try:
             file = read(data)
         except Error as error:
             raise Error(f"Cannot read {path}: {error}.", "Copy or export it again.") from error
         nbytes = len(data)
-    manifest = read_manifest(path) if any(plan.name == MANIFEST for plan in file.plans) else None
     return Report(path, nbytes, file.plans, manifest, audit_file(file, manifest))
 
 

@@ -59,7 +59,7 @@ def flattener(name: str, signature: Signature) -> Flatten:
 def _check(spec: Spec, path: str, method: str) -> _Check:
     def refusal(came: str, remedy: str = "") -> Error:
         remedy = remedy or f"Pass {spec_text(spec)}."
-        return Error(f"{printable(path)} of {method} is {came}. {remedy}")
+        return Error(f"{printable(path)} of {method} is {came}.", remedy)
 
     if isinstance(spec, TensorSpec):
         return _tensor_check(spec, refusal)
@@ -178,10 +178,11 @@ def _size_checks(name: str, inputs: _Inputs) -> list[_JointCheck]:
                 elif rest or (first and value != first[0]):
                     came = f"Argument {path} of {name} has size {actual} in dimension {axis}."
                     if first is None:
-                        raise Error(f"{came} Pass a size of the form {size_text(size)}.")
+                        raise Error(came, f"Pass a size of the form {size_text(size)}.")
                     raise Error(
-                        f"{came} Pass size {size.scale * first[0] + size.shift}, to agree with "
-                        f"size {first[1]} in dimension {first[2]} of {first[3]}."
+                        came,
+                        f"Pass size {size.scale * first[0] + size.shift}, to agree with "
+                        f"size {first[1]} in dimension {first[2]} of {first[3]}.",
                     )
 
         return check

@@ -40,8 +40,19 @@ def open_module(source: bytes | str) -> Any:
 def open_program(source: bytes | str) -> Any:
     """A program allocates one set of arenas, which all its methods share."""
     # On 1.5.1 the thread pool logs as it starts, which would otherwise be in some later call.
-    _C._threadpool_get_thread_count()
+    thread_count()
     return _load_program(source, **(_OPTIONS if _SINCE_1_6 else {}))
+
+
+def thread_count() -> int:
+    with captured_log():
+        return _C._threadpool_get_thread_count()
+
+
+def replace_thread_pool(count: int) -> None:
+    """Any XNNPACK method that was loaded before this would crash."""
+    with captured_log():
+        _C._unsafe_reset_threadpool(count)
 
 
 def _load_program(source: bytes | str, **options: Any) -> Any:

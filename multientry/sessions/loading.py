@@ -1,16 +1,18 @@
 """Opening a program's file, and reading its manifest."""
 
+import io
 import json
 import os
 import struct
 import weakref
 from collections.abc import Hashable
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from cattrs import BaseValidationError
 
 from multientry.sessions import binding
 from multientry.sessions.manifest_checks import check_counts, check_manifest
+from multientry.state.checksums import matches_trailer
 from multientry.state.errors import Error
 from multientry.state.files import open_regular
 from multientry.state.manifest import CONVERTER, FORMAT_VERSION, MANIFEST, Manifest
@@ -24,7 +26,7 @@ _AGAIN = "Copy or export it again."
 
 
 class ProgramFile:
-    """The contents of a sound `.pte` file. They outlive its deletion, or a new file at its path.
+    """The contents of a `.pte` file. They outlive its deletion, or a new file at its path.
 
     `source` is what the binding loads. Files with equal `identity` hold the same bytes.
     """
@@ -33,52 +35,62 @@ class ProgramFile:
         with open_regular(path) as file:
             self.name = os.fsdecode(path)
             status = os.fstat(file.fileno())
-            _check_header(file, status.st_size, self.name)
+            self.nbytes = status.st_size
+            _check_header(file, self.nbytes, self.name)
             self.source: bytes | str
             self.identity: Hashable
-            if status.st_size <= READ_WHOLE:
+            if self.nbytes <= READ_WHOLE:
                 file.seek(0)
                 self.source = self.identity = file.read()
             else:
                 descriptor = os.dup(file.fileno())
                 weakref.finalize(self, os.close, descriptor)
                 self.source = f"/dev/fd/{descriptor}"
-                self.identity = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns)
-
-    def module(self) -> Any:
-        try:
-            with binding.captured_log():
-                return binding.open_module(self.source)
-        except RuntimeError as error:
-            raise Error(
-                f"{self.name} is cut off or damaged: ExecuTorch cannot read it. {_AGAIN}"
-            ) from error
+                self.identity = (status.st_dev, status.st_ino, self.nbytes, status.st_ctime_ns)
 
     def manifest(self) -> Manifest:
-        module = self.module()
+        """Checks the whole file. Nothing may load one of its methods before this has returned."""
+        if (manifest := self.manifest_if_any()) is None:
+            raise Error(
+                f"{self.name} is an ExecuTorch program that multientry did not export, so it does "
+                "not describe its state.",
+                "Run it with executorch.runtime, or export it with multientry.Builder.",
+            )
+        return manifest
+
+    def manifest_if_any(self) -> Manifest | None:
+        """The same, but another exporter's file gives None."""
+        source = self.source
+        with io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb") as file:
+            is_intact = matches_trailer(file, self.nbytes)
+        if is_intact is False:
+            raise self.damaged("it does not match its checksum")
+        manifest = self._read_manifest()
+        if manifest and manifest.version > 1 and not is_intact:
+            raise self.damaged("it does not end with its checksum")
+        return manifest
+
+    def damaged(self, cause: str) -> Error:
+        return Error(f"{self.name} is damaged: {cause}.", _AGAIN)
+
+    def _read_manifest(self) -> Manifest | None:
+        try:
+            with binding.captured_log():
+                module = binding.open_module(self.source)
+        except RuntimeError as error:
+            cause = f"{self.name} is cut off or damaged: ExecuTorch cannot read it."
+            raise Error(cause, _AGAIN) from error
         try:
             with binding.captured_log():
                 names = module.method_names()
                 if MANIFEST not in names:
-                    raise Error(
-                        f"{self.name} is an ExecuTorch program that multientry did not export, so "
-                        "it does not describe its state.",
-                        "Run it with executorch.runtime, or export it with multientry.Builder.",
-                    )
+                    return None
                 (text,) = module.run_method(MANIFEST)
             return _parse(text, set(names), self.name)
         except (BaseValidationError, LookupError, MemoryError, RuntimeError, TypeError) as error:
             raise self.damaged("its manifest cannot be read") from error
         except ValueError as error:
             raise self.damaged(f"its manifest is wrong: {error}") from error
-
-    def damaged(self, cause: str) -> Error:
-        return Error(f"{self.name} is damaged: {cause}. {_AGAIN}")
-
-
-def check_container(path: str | os.PathLike[str]) -> None:
-    """Raises an `Error` unless this is a whole ExecuTorch program, from any exporter."""
-    ProgramFile(path).module()
 
 
 def read_manifest(path: str | os.PathLike[str]) -> Manifest:
@@ -88,7 +100,7 @@ def read_manifest(path: str | os.PathLike[str]) -> Manifest:
 
 def _check_header(file: BinaryIO, size: int, name: str) -> None:
     if size == 0:
-        raise Error(f"{name} is empty. {_AGAIN}")
+        raise Error(f"{name} is empty.", _AGAIN)
     head = file.read(_HEADER.size).ljust(_HEADER.size, b"\0")
     magic, extension, length, program_end, segments_start, segments_size = _HEADER.unpack(head)
     if size >= 8 and not (magic.startswith(b"ET") and magic[2:].isdigit()):
@@ -98,7 +110,7 @@ def _check_header(file: BinaryIO, size: int, name: str) -> None:
         # An extended header of 24 bytes ends before the size of the segments.
         needed = max(needed, program_end, segments_start + (segments_size if length > 24 else 0))
     if size < needed:
-        raise Error(f"{name} is cut off: it has {size:,} bytes of at least {needed:,}. {_AGAIN}")
+        raise Error(f"{name} is cut off: it has {size:,} bytes of at least {needed:,}.", _AGAIN)
     if magic != b"ET12":
         raise Error(
             f"{name} is in ExecuTorch's format {magic.decode()}, and this runtime reads ET12.",

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 from multientry.state import limits
+from multientry.state.forms import FORM
 from multientry.state.layout import Block, Buffer
-from multientry.state.manifest import FAILED_CHECK, FORMAT_VERSION, RESET_STATE, Manifest, Method
+from multientry.state.manifest import FAILED_CHECK, RESET_STATE, Manifest, Method
 from multientry.state.signature import PASSING, GroupSpec, NumberSpec, Spec, TensorSpec, leaves
 
 _DTYPES = {name for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
@@ -24,7 +25,7 @@ def check_counts(fields: dict[str, Any]) -> None:
 
 
 def check_manifest(manifest: Manifest, methods_in_file: set[str]) -> None:
-    _require(manifest.version == FORMAT_VERSION, f"there is no format version {manifest.version}")
+    _require(manifest.version >= 1, f"there is no format version {manifest.version}")
     for block in manifest.blocks:
         _check_tensor(block.dtype, block.shape)
         _require(block.offset >= 0, f"{block.name!r} has a negative offset")
@@ -32,6 +33,7 @@ def check_manifest(manifest: Manifest, methods_in_file: set[str]) -> None:
     for buffer in manifest.buffers:
         _check_buffer(buffer, manifest.blocks)
     buffers = _distinct(buffer.name for buffer in manifest.buffers)
+    _check_python_state(manifest, buffers)
     methods = _distinct(method.name for method in manifest.methods)
     _require(RESET_STATE in methods, f"it lacks {RESET_STATE}")
     for method in manifest.methods:
@@ -56,6 +58,15 @@ def _check_buffer(buffer: Buffer, blocks: tuple[Block, ...]) -> None:
     _require(all(0 <= step < 2**31 for step in (buffer.start, *buffer.strides)), outside)
     reach = sum((n - 1) * step for n, step in zip(buffer.shape, buffer.strides, strict=True))
     _require(0 in buffer.shape or buffer.start + reach < math.prod(block.shape), outside)
+
+
+def _check_python_state(manifest: Manifest, buffers: set[str]) -> None:
+    items = [item for form in manifest.python.forms for item in form.items]
+    named = {item.buffer for item in items if item.kind != "literal"}
+    named |= {size for item in items for size in item.shape if isinstance(size, str)}
+    _require(buffers >= named.union(manifest.python.buffers), "its Python state lacks a buffer")
+    shapes = [buffer.shape for buffer in manifest.buffers if buffer.name == FORM]
+    _require(all(math.prod(shape) == 1 for shape in shapes), f"{FORM} is not one number")
 
 
 def _check_method(method: Method, buffers: set[str], blocks: int) -> None:

@@ -11,6 +11,7 @@ from multientry.sessions.buffers import Buffers
 from multientry.sessions.loading import ProgramFile
 from multientry.sessions.notation import python_signature
 from multientry.sessions.runner import Runner
+from multientry.sessions.snapshots import copy_blocks, restore_snapshot, take_snapshot
 from multientry.state.errors import Error
 from multientry.state.manifest import RESET_STATE, Manifest, Method
 from multientry.state.snapshot import Snapshot, read_snapshot
@@ -54,7 +55,8 @@ class Session:
 
     def snapshot(self) -> Snapshot:
         """A copy of the state, to `restore` later or to `save` to a file."""
-        return Snapshot(self._buffers._read_all(), self._runner.manifest.weights)
+        with self._runner.lock:
+            return take_snapshot(self._runner.manifest, self._blocks)
 
     def restore(
         self, snapshot: Snapshot | str | os.PathLike[str], *, allow_other_weights: bool = False
@@ -68,16 +70,8 @@ class Session:
                 f"restore got a {type(snapshot).__name__}.",
                 "Pass a snapshot or the path of one, or assign single buffers to session.state.",
             )
-        other_weights = snapshot.weights != self._runner.manifest.weights
-        # Other buffers are the deeper difference, and no keyword mends them.
-        same_buffers = not self._buffers._differences(snapshot.buffers)
-        if other_weights and same_buffers and not allow_other_weights:
-            raise Error(
-                f"{source} was made with other weights than those of {self._runner.file.name}, so "
-                "its state may mean something else.",
-                "Pass allow_other_weights=True to restore it all the same.",
-            )
-        self._buffers._replace_all(snapshot.buffers, source)
+        with self._runner.lock:
+            restore_snapshot(self._runner, self._blocks, snapshot, source, allow_other_weights)
 
     def fork(self) -> "Session":
         """A new session that starts from a copy of this one's state."""
@@ -86,8 +80,7 @@ class Session:
             runner = Runner(runner.file, runner.manifest)
         fork = type(self)(runner)
         with self._runner.lock:
-            for ours, theirs in zip(self._blocks, fork._blocks, strict=True):
-                theirs.copy_(ours)
+            copy_blocks(self._blocks, fork._blocks)
         return fork
 
     def __copy__(self) -> "Session":
@@ -108,7 +101,7 @@ class Session:
         names = list(self._runner.manifest.public_methods())
         near = difflib.get_close_matches(str(name), names, n=8, cutoff=0)
         return UnknownMethod(
-            f"{self._runner.file.name} has no method {name!r}. The nearest names are {near}."
+            f"{self._runner.file.name} has no method {name!r}.", f"The nearest names are {near}."
         )
 
 

@@ -10,7 +10,7 @@ import numpy
 import pytest
 import torch
 from commands import command, refusal
-from editing import Draft, move, offset
+from editing import Draft, move, offset, sealed
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.exir import ExecutorchBackendConfig, to_edge_transform_and_lower
 from executorch.exir.passes import MemoryPlanningPass
@@ -22,6 +22,7 @@ import multientry
 from multientry.inspection.picture import COLOURS
 from multientry.inspection.report import examine
 from multientry.inspection.timeline import timeline
+from multientry.state.checksums import TRAILER_BYTES
 
 
 class Log(nn.Module):
@@ -119,13 +120,21 @@ def test_a_file_that_fails_the_audit_is_shown_and_exits_1(log, tmp_path):
     assert facts_of(tmp_path / "bad.pte")["audit"]["findings"][0]["rule"] == "scratch over state"
 
 
+def test_a_damaged_weight_is_one_line(log, tmp_path):
+    data = bytearray(log.read_bytes())
+    data[-100] ^= 1
+    (tmp_path / "bad.pte").write_bytes(data)
+    done = command("inspect", tmp_path / "bad.pte")
+    assert done.code == 2 and "does not match its checksum" in done.err
+
+
 def test_a_damaged_byte_anywhere_gives_a_report_or_one_line(log, tmp_path):
     chance, codes = random.Random(0), set()
     good = log.read_bytes()
     for _ in range(100):
         data = bytearray(good)
         data[chance.randrange(int.from_bytes(good[16:24], "little"))] = chance.randrange(256)
-        (tmp_path / "bad.pte").write_bytes(data)
+        (tmp_path / "bad.pte").write_bytes(sealed(data[:-TRAILER_BYTES]))
         done = command("inspect", tmp_path / "bad.pte")
         assert done.err.count("\n") == (done.code != 0) and "--debug" not in done.err, done.err
         codes.add(done.code)

@@ -1,4 +1,6 @@
+import itertools
 import json
+import math
 import os
 import pickle
 import resource
@@ -26,6 +28,10 @@ def with_metadata(**metadata):
     return safetensors.torch.save(dict(SNAPSHOT.buffers), known | metadata)
 
 
+def with_trimmed(shape, fill):
+    return with_metadata(trimmed=json.dumps({"cache.keys": {"shape": shape, "fill": fill}}))
+
+
 def with_header(header):
     text = json.dumps(header).encode()
     return struct.pack("<Q", len(text)) + text
@@ -34,7 +40,7 @@ def with_header(header):
 def test_the_file_is_plain_safetensors_with_a_version(path):
     torch.testing.assert_close(safetensors.torch.load_file(path), SNAPSHOT.buffers)
     with safetensors.safe_open(path, "pt") as stored:
-        assert stored.metadata()["version"] == "1"
+        assert stored.metadata()["version"] == "2"
 
 
 @pytest.mark.parametrize(
@@ -59,7 +65,7 @@ def test_a_save_that_fails_midway_leaves_the_earlier_file_whole(path):
     resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
     try:
         with pytest.raises(Error, match=r"Cannot write .*état 1.safetensors: File too large"):
-            Snapshot({"large": torch.ones(10_000)}, "abc").save(path)
+            Snapshot({"large": torch.arange(10_000)}, "abc").save(path)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert path.read_bytes() == before
@@ -76,7 +82,11 @@ BAD = {
     "text": (b"These are some notes.", "is not a snapshot"),
     "pickle": (pickle.dumps({"length": 2}), "is not a snapshot"),
     "weights": (safetensors.torch.save({"w": torch.ones(1)}), "is a safetensors file, but not a"),
-    "newer": (with_metadata(version="2"), "has format version 2, .* Upgrade multientry"),
+    "newer": (with_metadata(version="3"), "has format version 3, .* Upgrade multientry"),
+    "no checksum": (with_metadata(version="2"), "is cut off or damaged"),
+    "small shape": (with_trimmed([1, 3], "00000000"), "is cut off or damaged"),
+    "other rank": (with_trimmed([9], "00000000"), "is cut off or damaged"),
+    "short fill": (with_trimmed([9, 3], "00"), "is cut off or damaged"),
     "no version": (with_metadata(version="one"), "is cut off or damaged"),
     "version zero": (with_metadata(version="0"), "is cut off or damaged"),
     "false pairs": (with_metadata(complex='["length"]'), "is cut off or damaged"),
@@ -94,6 +104,35 @@ def test_a_bad_file_is_refused_with_its_name_and_the_cause(path, data, cause):
     path.write_bytes(data)
     with pytest.raises(Error, match=f"état 1.safetensors {cause}"):
         read_snapshot(path)
+
+
+def test_a_change_to_any_byte_is_refused(path):
+    good = path.read_bytes()
+    for place, bits in itertools.product(range(len(good)), (1, 3, 32, 255)):
+        path.write_bytes(good[:place] + bytes([good[place] ^ bits]) + good[place + 1 :])
+        with pytest.raises(Error, match=r"état 1.safetensors"):
+            read_snapshot(path)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "bfloat16", "float32", "int64", "complex128"])
+@pytest.mark.parametrize("rest", [0, 7])
+@pytest.mark.parametrize("filled", [(2, 5, 16), (3, 64, 2), (1, 1, 1), (0, 0, 0), (3, 64, 16)])
+def test_only_the_filled_part_is_stored(tmp_path, dtype, rest, filled):
+    cache = torch.full((16, 64, 3), rest, dtype=getattr(torch, dtype)).permute(2, 1, 0)
+    cache[tuple(map(slice, filled))] = torch.arange(math.prod(filled)).view(filled) % 50 + 8
+    Snapshot({"cache": cache}, "abc").save(tmp_path / "saved")
+    assert safetensors.torch.load_file(tmp_path / "saved")["cache"].shape[:3] == filled
+    assert torch.equal(read_snapshot(tmp_path / "saved").buffers["cache"], cache)
+
+
+@pytest.mark.parametrize(("rest", "odd"), [(0.0, -0.0), (torch.nan, 0.0), (-torch.inf, torch.nan)])
+def test_trimming_keeps_every_bit(tmp_path, rest, odd):
+    values = torch.full((4000,), rest)
+    values[9] = odd
+    Snapshot({"values": values}, "abc").save(tmp_path / "saved")
+    assert (tmp_path / "saved").stat().st_size < 1000
+    found = read_snapshot(tmp_path / "saved").buffers["values"]
+    assert torch.equal(found.view(torch.int32), values.view(torch.int32))
 
 
 def test_a_file_cut_off_anywhere_is_refused(path):

@@ -1,6 +1,8 @@
 """The programs that the C++ tests export. Each is a module, so that eager can run it too."""
 
 import math
+import mmap
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -144,6 +146,39 @@ class Heavy(nn.Module):
         builder.method(self.second)
         builder.method(self.third)
         return builder
+
+
+class Cache(nn.Module):
+    """Large buffers that fill from the start, in different dimensions and over different values."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("values", torch.zeros(4, 2048, 64))
+        self.register_buffer("places", torch.full((3, 2048), -1, dtype=torch.int16))
+        self.register_buffer("row", self.places[1])
+        self.register_buffer("spectrum", torch.zeros(2048, dtype=torch.complex64))
+        self.register_buffer("position", torch.zeros(1, dtype=torch.int64))
+
+    def step(self):
+        self.values.index_copy_(1, self.position, (self.position + 0.5).expand(4, 1, 64))
+        self.places.index_copy_(1, self.position, self.position.short().expand(3, 1))
+        phase = torch.complex(self.position.float(), self.position + 1.0)
+        self.spectrum.index_copy_(0, self.position, phase)
+        self.position.add_(1)
+
+    def builder(self):
+        builder = multientry.Builder(self)
+        builder.method(self.step)
+        return builder
+
+    def after(self, steps):
+        for _ in range(steps):
+            self.step()
+        return self
+
+
+def resident_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
 
 
 AWKWARD_METHODS = [

@@ -5,6 +5,8 @@ import json
 from executorch.exir import schema
 from executorch.exir._serialize._program import deserialize_pte_binary, serialize_pte_binary
 
+from multientry.state.checksums import trailer
+
 
 class Draft:
     """An open copy of a file, and one of its methods."""
@@ -16,7 +18,7 @@ class Draft:
         self.instructions = self.plan.chains[0].instructions
 
     def bytes(self):
-        return bytes(serialize_pte_binary(self.file, extract_delegate_segments=True))
+        return sealed(bytes(serialize_pte_binary(self.file, extract_delegate_segments=True)))
 
     def value(self, index):
         return self.plan.values[index].val
@@ -60,6 +62,11 @@ class Draft:
         manifest = json.loads(string.string_val)
         edit(manifest)
         string.string_val = json.dumps(manifest)
+
+
+def sealed(data):
+    """The bytes with a checksum that is right, so that the checks behind it are reached."""
+    return data + trailer([data])
 
 
 def offset(tensor):

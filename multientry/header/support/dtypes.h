@@ -40,9 +40,9 @@ constexpr ScalarType dtype_named(std::string_view name,
   return ScalarType::Undefined;
 }
 
-inline std::string dtype_name(ScalarType type) {
+inline std::string dtype_name(ScalarType type, std::string_view Dtype::*column = &Dtype::name) {
   for (const Dtype& dtype : dtypes) {
-    if (dtype.type == type) return std::string(dtype.name);
+    if (dtype.type == type) return std::string(dtype.*column);
   }
   return executorch::runtime::toString(type);
 }

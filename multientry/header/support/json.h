@@ -101,3 +101,26 @@ class JsonReader {
 
   std::string_view rest_;
 };
+
+inline std::string hexadecimal(const std::uint8_t* data, std::size_t size) {
+  std::string text;
+  for (; size > 0; --size, ++data) {
+    for (int digit : {*data >> 4, *data & 15}) text += "0123456789abcdef"[digit];
+  }
+  return text;
+}
+
+inline std::string json_of(std::string_view text) {
+  std::string quoted = "\"";
+  for (const unsigned char byte : text) {
+    if (byte == '"' || byte == '\\') quoted += '\\';
+    quoted += byte < 32 ? "\\u00" + hexadecimal(&byte, 1) : std::string(1, static_cast<char>(byte));
+  }
+  return quoted + "\"";
+}
+
+inline std::string json_of(const Integers& numbers) {
+  std::string list;
+  for (std::int64_t number : numbers) list += (list.empty() ? "" : ",") + std::to_string(number);
+  return "[" + list + "]";
+}

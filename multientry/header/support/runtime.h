@@ -24,6 +24,9 @@ class Runtime {
   const std::shared_ptr<Module>& file() const { return file_; }
   std::mutex& mutex() { return mutex_; }
 
+  // Only format version 1 has no checksum, so in a later file it must have been damaged.
+  bool needs_checksum() { return manifest()["version"].count() > 1; }
+
   Status load(const Interface& expected) {
     if (text_of("multientry_interface") != expected.digest) {
       return {Error::InvalidProgram,
@@ -122,6 +125,7 @@ class Runtime {
 
   using Span = executorch::runtime::Span<std::uint8_t>;
 
+  PoolUser pool_user_;
   std::shared_ptr<Module> file_;
   std::vector<Bytes> arenas_;
   std::vector<Span> spans_;
@@ -130,3 +134,17 @@ class Runtime {
   Json manifest_;
   std::mutex mutex_;
 };
+
+// No method of a damaged file may load: XNNPACK's cache would give its weights to intact files too.
+inline Status open_program(const std::shared_ptr<Module>& file, Checksum checksum) {
+  const Status damaged = {Error::InvalidProgram, "The file is damaged: it does not match its "
+                                                 "checksum. Copy or export it again."};
+  if (checksum == Checksum::differs) return damaged;
+  using Verification = executorch::runtime::Program::Verification;
+  const Error error = file->load(checksum == Checksum::matches ? Verification::Minimal
+                                                               : Verification::InternalConsistency);
+  if (error != Error::Ok) {
+    return {error, "Cannot read the file. Check its path, and that it is a whole .pte."};
+  }
+  return checksum == Checksum::absent && Runtime(file).needs_checksum() ? damaged : Status{};
+}

@@ -12,20 +12,27 @@ class Session {
   using Snapshot = support::Snapshot;
 
   // Loads every method over shared arenas, and sets the state to its initial values. It refuses
-  // a file with other signatures than this header's. ExecuTorch's log says why a load failed.
+  // a damaged file, or one with other signatures than this header's. ExecuTorch's log says why.
   static Result<Generated> load(const std::string& path,
                                 Module::LoadMode mode = Module::LoadMode::Mmap) {
-    return multientry_load(std::make_shared<Module>(path, mode));
+    const Checksum checksum = check_program(Source(path));
+    return multientry_load(std::make_shared<Module>(path, mode), checksum);
   }
 
   // The same, for a program in memory or among an app's assets.
   static Result<Generated> load(std::unique_ptr<executorch::runtime::DataLoader> loader) {
     if (!loader) return Error::InvalidArgument;
-    return multientry_load(std::make_shared<Module>(std::move(loader)));
+    const Checksum checksum = check_program(Source(*loader));
+    return multientry_load(std::make_shared<Module>(std::move(loader)), checksum);
   }
 
+  // Sets how many threads ExecuTorch computes with, for the whole process. While a session of any
+  // generated class is loaded, it returns InvalidState and changes nothing.
+  static Error set_num_threads(int count) { return resize_pool(count); }
+
   // A second session that starts from this one's state, over the same weights. With caller state
-  // it costs only the state. With shared state it also has its own scratch and loaded methods.
+  // it costs only the filled part of the state. With shared state it also has its own scratch and
+  // loaded methods.
   Result<Generated> fork() {
     Generated other;
     Session& twin = other;
@@ -60,17 +67,23 @@ class Session {
     return error == Error::Ok ? Result<Snapshot>(std::move(values)) : Result<Snapshot>(error);
   }
 
+  // Saves the state to a file, which `restore` reads here or in Python.
+  Error snapshot(const std::string& path) {
+    const std::string weights = multientry_caller_->runtime()->weights();
+    return multientry_report(write_snapshot(path, multientry_caller_->state(), weights));
+  }
+
   // Copies every buffer back in. If the snapshot does not fit, nothing changes.
   Error restore(const Snapshot& values) {
     return multientry_report(multientry_caller_->state().restore(values));
   }
 
-  // The same, from a file that `snapshot.save` wrote in Python. State that other weights made may
+  // The same, from a file that was saved here or in Python. State that other weights made may
   // mean something else, so it is refused unless you allow it.
   Error restore(const std::string& path, bool allow_other_weights = false) {
     Snapshot values;
     std::string weights;
-    Status status = SnapshotFile(path).read(values, weights);
+    Status status = SnapshotReader(path).read(multientry_caller_->state(), values, weights);
     if (status.ok() && !allow_other_weights && weights != multientry_caller_->runtime()->weights()) {
       status = {Error::InvalidExternalData,
                 path + " was made with other weights. Save it again from this program, or pass "
@@ -106,10 +119,10 @@ class Session {
   }
 
  private:
-  static Result<Generated> multientry_load(std::shared_ptr<Module> file) {
+  static Result<Generated> multientry_load(std::shared_ptr<Module> file, Checksum checksum) {
     Generated loaded;
     Session& session = loaded;
-    Status status{file->load(), "Cannot read the file. Check its path, and that it is a .pte."};
+    Status status = open_program(file, checksum);
     if (status.ok()) status = session.multientry_open(std::move(file));
     if (!status.ok()) return session.multientry_report(std::move(status));
     if (const Error error = session.reset_state(); error != Error::Ok) return error;

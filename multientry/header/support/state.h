@@ -19,9 +19,10 @@ class State {
 
   const Tensor& block(std::size_t index) const { return *blocks_[index]; }
 
+  // Nothing has written to this state yet.
   void copy_from(const State& other) {
     for (std::size_t index = 0; index < blocks_.size(); ++index) {
-      copy(view_of(block(index)), view_of(other.block(index)));
+      copy_into_zeros(view_of(block(index)), view_of(other.block(index)));
     }
   }
 
@@ -38,10 +39,48 @@ class State {
   }
 
   Status snapshot(Snapshot& values) const {
-    for (const Buffer& buffer : interface_->buffers) {
-      if (!(values[std::string(buffer.name)] = clone(view(buffer)))) return out_of_memory();
+    for (const auto& [name, buffer] : views()) {
+      const TensorPtr& value = values[std::string(name)] = zeros(buffer.dtype, buffer.shape);
+      if (!value) return out_of_memory();
+      copy_into_zeros(view_of(*value), buffer);
     }
     return {};
+  }
+
+  std::vector<std::pair<std::string_view, View>> views() const {
+    std::vector<std::pair<std::string_view, View>> found;
+    for (const Buffer& buffer : interface_->buffers) found.emplace_back(buffer.name, view(buffer));
+    return found;
+  }
+
+  // The digest of the form that the state is in, or nothing if it has only one.
+  std::string form() const {
+    const Buffer* buffer = find(form_buffer);
+    return buffer == nullptr ? std::string() : form_of(view(*buffer));
+  }
+
+  // Another export of the model may have found the forms in another order.
+  Status renumber_form(const std::string& digest, Snapshot& values) const {
+    const auto value = values.find(form_buffer);
+    if (digest.empty() || value == values.end()) return {};
+    if (Status status = check(form_buffer, value->second); !status.ok()) return status;
+    const View number = view_of(*value->second);
+    if (form_of(number) == digest) return {};
+    for (const auto& [ours, known] : interface_->forms) {
+      if (known != digest) continue;
+      std::memcpy(number.data, &ours, (std::min)(number.item_size(), sizeof ours));
+      return {};
+    }
+    return {Error::InvalidArgument,
+            "The snapshot's Python attributes are in a form that no method of this program gives "
+            "them. Use a snapshot of this program."};
+  }
+
+  Status check(std::string_view name, ScalarType dtype, const Integers& shape) const {
+    const Buffer* buffer = find(name);
+    if (buffer == nullptr) return unknown(name);
+    const bool fits = dtype == interface_->blocks[buffer->block].dtype && shape == buffer->shape;
+    return fits ? Status{} : unfit(*buffer, describe(dtype, shape));
   }
 
   // It writes nothing unless all of the snapshot fits.
@@ -63,6 +102,15 @@ class State {
 
  private:
   using Write = std::pair<const Buffer*, View>;
+
+  static constexpr const char* form_buffer = "multientry_form";
+
+  std::string form_of(const View& number) const {
+    std::int64_t value = 0;
+    std::memcpy(&value, number.data, (std::min)(number.item_size(), sizeof value));
+    const auto found = interface_->forms.find(value);
+    return found == interface_->forms.end() ? std::string() : found->second;
+  }
 
   // Writes that may land on each other are first tried on a spare block.
   Status write(const std::vector<Write>& writes) {
@@ -98,18 +146,16 @@ class State {
             "There is no buffer named " + std::string(name) + ". The header lists them."};
   }
 
+  Status unfit(const Buffer& buffer, const std::string& given) const {
+    const std::string wanted = describe(interface_->blocks[buffer.block].dtype, buffer.shape);
+    return {Error::InvalidArgument,
+            "The buffer " + std::string(buffer.name) + " got " + given + ". Pass " + wanted + "."};
+  }
+
   Status check(std::string_view name, TensorRef value) const {
-    const Buffer* buffer = find(name);
-    if (buffer == nullptr) return unknown(name);
-    const ScalarType dtype = interface_->blocks[buffer->block].dtype;
-    std::string given = "no tensor";
-    if (value.get() != nullptr) {
-      const View source = view_of(*value.get());
-      if (source.dtype == dtype && source.shape == buffer->shape) return {};
-      given = describe(source.dtype, source.shape);
-    }
-    return {Error::InvalidArgument, "The buffer " + std::string(name) + " got " + given +
-                                        ". Pass " + describe(dtype, buffer->shape) + "."};
+    if (value.get() == nullptr) return find(name) ? unfit(*find(name), "no tensor") : unknown(name);
+    const View given = view_of(*value.get());
+    return check(name, given.dtype, given.shape);
   }
 
   View view(const Buffer& buffer) const { return view(buffer, block(buffer.block)); }

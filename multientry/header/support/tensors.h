@@ -11,7 +11,17 @@ using Bytes = std::shared_ptr<std::uint8_t>;
 
 // Zeroed memory, or null. XNNPACK may read 16 bytes past the end of a tensor.
 inline Bytes allocate(std::size_t size) {
-  void* memory = size > SIZE_MAX - 16 ? nullptr : std::calloc(size + 16, 1);
+  if (size > SIZE_MAX - 16) return nullptr;
+  size += 16;
+#if __has_include(<sys/mman.h>)
+  // New pages take no memory until they are written, while calloc may hand out used ones.
+  if (size >= 65536) {
+    void* pages = ::mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
+    if (pages == MAP_FAILED) return nullptr;
+    return Bytes(static_cast<std::uint8_t*>(pages), [size](void* owned) { ::munmap(owned, size); });
+  }
+#endif
+  void* memory = std::calloc(size, 1);
   return Bytes(static_cast<std::uint8_t*>(memory), [](void* owned) { std::free(owned); });
 }
 

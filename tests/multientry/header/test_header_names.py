@@ -67,7 +67,9 @@ def is_parameter(name):
 def test_every_inherited_name_is_kept_from_the_files_methods(files):
     session = (files / "counter.h").read_text().split("class Session {")[1].split("protected:")[0]
     assert set(re.findall(r"using (\w+) =", session)) == TYPES
-    assert set(re.findall(r"^  \w[^(\n]* (\w+)\(", session, re.MULTILINE)) == MEMBERS
+    # A method with this newer name keeps it, as in the headers that apps were built with.
+    members = MEMBERS | {"set_num_threads"}
+    assert set(re.findall(r"^  \w[^(\n]* (\w+)\(", session, re.MULTILINE)) == members
 
 
 def test_a_name_that_is_valid_is_kept_whatever_comes_before_it():

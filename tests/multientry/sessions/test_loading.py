@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from editing import Draft
+from editing import Draft, sealed
 from executorch.exir import to_edge
 from session_programs import Notebook, rand, saved
 from torch import nn
@@ -13,6 +13,7 @@ from torch.testing import assert_close
 import multientry
 from multientry.sessions.loading import READ_WHOLE
 from multientry.state import limits
+from multientry.state.checksums import TRAILER_BYTES
 
 
 @pytest.fixture
@@ -72,7 +73,30 @@ def test_a_newer_executorch_format_is_refused(refusal, data):
 
 def test_a_scrambled_program_is_refused(refusal, data):
     for start in (64, 500, 3000):
-        assert "damaged" in refusal(data[:start] + b"\xff" * 2000 + data[start + 2000 :])
+        scrambled = data[:start] + b"\xff" * 2000 + data[start + 2000 :]
+        assert "damaged" in refusal(sealed(scrambled[:-TRAILER_BYTES]))
+
+
+def test_a_change_to_any_byte_is_refused(refusal, data):
+    chance = random.Random(0)
+    places = [*range(64), *chance.sample(range(len(data)), 300), *range(len(data) - 400, len(data))]
+    for place in places:
+        changed = bytearray(data)
+        changed[place] ^= chance.randrange(1, 256)
+        refusal(changed)
+    assert "does not end with its checksum" in refusal(data + b"\0")
+
+
+@pytest.mark.parametrize("width", [8, 2100], ids=["read whole", "mapped"])
+def test_a_damaged_weight_is_refused_and_spoils_no_intact_file(refusal, tmp_path, width):
+    model, x = nn.Linear(width, width), rand(1, width)
+    builder = multientry.Builder(model)
+    builder.method(model.forward, example=(x,))
+    path = saved(builder, tmp_path / "intact.pte")
+    data = bytearray(path.read_bytes())
+    data[data.index(model.weight[-1].detach().numpy().tobytes()) + 3] ^= 0x40
+    assert "does not match its checksum" in refusal(data)
+    assert_close(multientry.load(path).forward(x), model(x))
 
 
 def test_what_is_not_a_file_is_refused(tmp_path):
@@ -100,7 +124,7 @@ def enlarge(manifest):
 
 
 EDITS = {
-    "newer": (lambda m: m.update(version=2, methods=None), "format version 2, which is newer"),
+    "newer": (lambda m: m.update(version=3, methods=None), "format version 3, which is newer"),
     "no version": (lambda m: m.pop("version"), "its manifest cannot be read"),
     "no blocks": (lambda m: m.update(blocks=None), "its manifest cannot be read"),
     "methods": (lambda m: m.update(methods=[{}] * 2000), "methods, and the limit is 1,000"),

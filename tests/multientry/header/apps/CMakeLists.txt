@@ -19,6 +19,10 @@ list(FILTER WITHOUT_XNNPACK EXCLUDE REGEX "backend_")
 add_executable(app_without_xnnpack $<TARGET_OBJECTS:clients>)
 target_link_libraries(app_without_xnnpack PRIVATE ${WITHOUT_XNNPACK})
 
+add_executable(files files.cpp)
+target_include_directories(files PRIVATE ${GENERATED} ${EXECUTORCH_INCLUDE_DIRS})
+target_link_libraries(files PRIVATE ${EXECUTORCH_LIBRARIES})
+
 add_executable(plain plain.cpp)
 target_include_directories(plain SYSTEM PRIVATE ${EXECUTORCH_INCLUDE_DIRS})
 target_link_libraries(plain PRIVATE ${EXECUTORCH_LIBRARIES})
