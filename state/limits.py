@@ -1,10 +1,16 @@
 """The sizes past which a declaration or a file is refused."""
 
+import math
+from collections.abc import Sequence
+
+from multientry.state.errors import Refusal
+
 METHODS = 1_000
 BUFFERS = 10_000
 NESTING = 32
 THREADS = 256
 STATE_BYTES = 16 * 2**30
+SCRATCH_BYTES = 16 * 2**30
 # ExecuTorch keeps a tensor's sizes in 32 bits, and a write may see its buffer as one dimension.
 TENSOR_ELEMENTS = 2**31 - 1
 TENSOR_RANK = 16
@@ -14,3 +20,24 @@ SIZE_RANGES = 8
 FORMS = 256
 # and for each path through the branches on run-time values that cannot be merged.
 PATHS = 128
+
+SMALLER = "Work on smaller pieces, or lower the max of a Dim that the sizes depend on."
+
+
+def tensor_refusal(shape: Sequence[int], is_view: bool = False) -> Refusal | None:
+    """Why a method cannot use a tensor whose sizes have these upper bounds, if it cannot.
+
+    A view's sizes may not reach their bounds together, and the tensor that it shows is checked too.
+    """
+    if len(shape) > TENSOR_RANK:
+        return Refusal(
+            f"needs a tensor of {len(shape)} dimensions, and the limit is {TENSOR_RANK}.",
+            "Merge some dimensions with reshape.",
+        )
+    if max(max(shape, default=0), 0 if is_view else math.prod(shape)) > TENSOR_ELEMENTS:
+        return Refusal(
+            f"needs a tensor of shape up to {list(shape)}, and the limit is {TENSOR_ELEMENTS:,} "
+            "elements.",
+            SMALLER,
+        )
+    return None

@@ -10,11 +10,11 @@ from multientry.lowering.audit.findings import Finding
 from multientry.lowering.audit.flow import check_flow
 from multientry.lowering.audit.foreign import check_agreement
 from multientry.lowering.audit.places import check_bounds, check_places
-from multientry.lowering.audit.reader import Bytes, File, Plan, read
+from multientry.lowering.audit.reader import Bytes, File, Malformed, Plan, read
 from multientry.lowering.audit.steps import steps_of
 from multientry.state.errors import Error
 from multientry.state.manifest import CONVERTER, FAILED_CHECK, MANIFEST, Manifest, Method
-from multientry.state.signature import LiteralSpec, Signature
+from multientry.state.signature import LiteralSpec, Signature, dtype_named
 
 __all__ = ["Finding", "audit", "audit_file"]
 
@@ -27,8 +27,8 @@ def audit(head: Bytes) -> tuple[Finding, ...]:
     try:
         file = read(head)
         return audit_file(file, _manifest(file))
-    except Error as error:
-        return (Finding("format", "", str(error).rstrip(".")),)
+    except Malformed as error:
+        return (Finding("format", "", error.fault),)
 
 
 def audit_file(file: File, manifest: Manifest | None) -> tuple[Finding, ...]:
@@ -64,6 +64,9 @@ def _manifest(file: File) -> Manifest | None:
     if plan is None:
         return None
     try:
-        return CONVERTER.loads(str(plan.values[plan.outputs[0]]), Manifest)
-    except (BaseValidationError, IndexError, ValueError) as error:
-        raise Error("its manifest is damaged") from error
+        manifest = CONVERTER.loads(str(plan.values[plan.outputs[0]]), Manifest)
+        for block in manifest.blocks:
+            dtype_named(block.dtype)
+    except (BaseValidationError, Error, IndexError, ValueError) as error:
+        raise Malformed("its manifest is damaged") from error
+    return manifest

@@ -1,7 +1,7 @@
 """Reading the methods out of the bytes of a `.pte` file.
 
-The audit judges what was written, so it decodes the flatbuffer itself. That is also many times
-faster than ExecuTorch's deserialiser, and needs neither the segments nor the exporter.
+The audit judges what was written, so it reads the bytes, and not the emitter's records. Fields go
+by their position in ExecuTorch's program.fbs. This needs neither the segments nor the exporter.
 """
 
 import math
@@ -11,7 +11,7 @@ from typing import Literal
 
 from attrs import frozen
 
-from multientry.state.errors import Error
+from multientry.lowering.upstream.flatbuffer import Table
 
 Bytes = bytes | bytearray | memoryview | mmap.mmap
 
@@ -44,6 +44,14 @@ DTYPES = {
     28: ("uint32", 4),
     29: ("uint64", 8),
 }
+
+
+class Malformed(Exception):
+    """The bytes cannot be decoded. `fault` is a clause about the file, as a finding has."""
+
+    def __init__(self, fault: str) -> None:
+        super().__init__(fault)
+        self.fault = fault
 
 
 @frozen
@@ -117,21 +125,21 @@ class File:
 def read(head: Bytes) -> File:
     """Decodes a file, of which `head` need not include the segments."""
     if head[4:8] != b"ET12":
-        raise Error("it is not an ExecuTorch program")
+        raise Malformed("it is not an ExecuTorch program")
     try:
-        program = _Table(head, _follow(head, 0))
+        program = Table.root(head)
         plans = tuple(_plan(table) for table in program.tables(1))
         constants = program.table(5)
-        offsets = constants.numbers(1, "Q") if constants else ()
+        offsets = constants.numbers(1, "uint64") if constants else ()
         size = 0
         if constants and len(offsets) > 1:
-            size = program.tables(4)[constants.number(0, "I")].number(1, "Q")
-    except (struct.error, LookupError, ValueError) as error:
-        raise Error("its table of methods is damaged") from error
+            size = program.tables(4)[constants.number(0, "uint32")].number(1, "uint64")
+    except (struct.error, LookupError, TypeError, ValueError) as error:
+        raise Malformed("its table of methods is damaged") from error
     return File(plans, offsets, size)
 
 
-def _plan(table: "_Table") -> Plan:
+def _plan(table: Table) -> Plan:
     values = tuple(_value(value) for value in table.tables(2))
     kernels = [operator.text(0) for operator in table.tables(6)]
     delegates = [delegate.text(0) for delegate in table.tables(7)]
@@ -139,61 +147,61 @@ def _plan(table: "_Table") -> Plan:
     for chain in table.tables(5):
         first = len(instructions)
         instructions += (_instruction(i, kernels, delegates, first) for i in chain.tables(2))
-    arenas = {arena: size for arena, size in enumerate(table.numbers(8, "q")) if arena}
-    inputs, outputs = table.numbers(3, "i"), table.numbers(4, "i")
+    arenas = {arena: size for arena, size in enumerate(table.numbers(8, "int64")) if arena}
+    inputs, outputs = table.numbers(3, "int32"), table.numbers(4, "int32")
     plan = Plan(table.text(0), values, inputs, outputs, tuple(instructions), arenas)
 
     lists = [inputs, outputs, *(instruction.args for instruction in instructions)]
     lists += (value.items for value in values if isinstance(value, Group))
     if not all(0 <= index < len(values) for indices in lists for index in indices):
-        raise Error(f"{plan.name} refers to a value that it does not have")
+        raise Malformed(f"{plan.name} refers to a value that it does not have")
     if not all(0 <= instruction.target <= len(instructions) for instruction in instructions):
-        raise Error(f"{plan.name} jumps to an instruction that it does not have")
+        raise Malformed(f"{plan.name} jumps to an instruction that it does not have")
     return plan
 
 
-def _value(wrapper: "_Table") -> Value:
-    match wrapper.number(0, "B"), wrapper.table(1):
+def _value(wrapper: Table) -> Value:
+    match wrapper.number(0, "uint8"), wrapper.table(1):
         case 1, _:
             return None
-        case 2, _Table() as table:
-            return table.number(0, "q")
-        case 3, _Table() as table:
-            return bool(table.number(0, "B"))
-        case 4, _Table() as table:
-            return float(table.number(0, "d"))
-        case 5, _Table() as table:
+        case 2, Table() as table:
+            return table.number(0, "int64")
+        case 3, Table() as table:
+            return bool(table.number(0, "uint8"))
+        case 4, Table() as table:
+            return float(table.number(0, "float64"))
+        case 5, Table() as table:
             return _tensor(table)
-        case 6, _Table() as table:
+        case 6, Table() as table:
             return table.text(0)
-        case 7, _Table() as table:
-            return Group(table.numbers(0, "q"))
-        case 8, _Table() as table:
-            return table.numbers(0, "d")
-        case 9, _Table() as table:
-            return table.numbers(0, "?")
-        case 10, _Table() as table:
-            return Group(table.numbers(0, "i"))
-        case 11, _Table() as table:
-            return Group(tuple(index for index in table.numbers(0, "i") if index != -1))
+        case 7, Table() as table:
+            return Group(table.numbers(0, "int64"))
+        case 8, Table() as table:
+            return table.numbers(0, "float64")
+        case 9, Table() as table:
+            return table.numbers(0, "bool")
+        case 10, Table() as table:
+            return Group(table.numbers(0, "int32"))
+        case 11, Table() as table:
+            return Group(tuple(index for index in table.numbers(0, "int32") if index != -1))
     raise ValueError("unknown kind of value")
 
 
-def _tensor(table: "_Table") -> Tensor:
-    dtype, itemsize = DTYPES[table.number(0, "b")]
-    shape = table.numbers(2, "i")
+def _tensor(table: Table) -> Tensor:
+    dtype, itemsize = DTYPES[table.number(0, "int8")]
+    shape = table.numbers(2, "int32")
     if len(shape) > 255 or min(shape, default=0) < 0:
         raise ValueError("impossible shape")
-    place, extra, data = table.table(6), table.table(9), table.number(5, "I")
-    external = bool(extra and extra.number(2, "b"))
+    place, extra, data = table.table(6), table.table(9), table.number(5, "uint32")
+    external = bool(extra and extra.number(2, "int8"))
     return Tensor(
         dtype,
         itemsize,
         shape,
         nbytes=math.prod(shape) * itemsize,
-        dynamic=table.number(8, "b") != 0,
-        arena=place.number(0, "I") if place else 0,
-        offset=place.number(1, "I") + (place.number(2, "I") << 32) if place else 0,
+        dynamic=table.number(8, "int8") != 0,
+        arena=place.number(0, "uint32") if place else 0,
+        offset=place.number(1, "uint32") + (place.number(2, "uint32") << 32) if place else 0,
         stored=external or data > 0,
         constant=0 if place or external else data,
         name=extra.text(1) if extra else "",
@@ -201,69 +209,23 @@ def _tensor(table: "_Table") -> Tensor:
 
 
 def _instruction(
-    wrapper: "_Table", kernels: list[str], delegates: list[str], first: int
+    wrapper: Table, kernels: list[str], delegates: list[str], first: int
 ) -> Instruction:
-    match wrapper.number(0, "B"), wrapper.table(1):
-        case 1, _Table() as table:
-            return Instruction("kernel", table.numbers(1, "i"), kernels[table.number(0, "I")])
-        case 2, _Table() as table:
-            return Instruction("delegate", table.numbers(1, "i"), delegates[table.number(0, "I")])
-        case 3, _Table() as table:
-            return Instruction("move", (table.number(0, "i"), table.number(1, "i")))
-        case 4, _Table() as table:
-            return Instruction("jump", (table.number(0, "i"),), target=first + table.number(1, "i"))
-        case 5, _Table() as table:
-            return Instruction("free", (table.number(0, "i"),))
+    match wrapper.number(0, "uint8"), wrapper.table(1):
+        case 1, Table() as table:
+            return Instruction(
+                "kernel", table.numbers(1, "int32"), kernels[table.number(0, "uint32")]
+            )
+        case 2, Table() as table:
+            return Instruction(
+                "delegate", table.numbers(1, "int32"), delegates[table.number(0, "uint32")]
+            )
+        case 3, Table() as table:
+            return Instruction("move", (table.number(0, "int32"), table.number(1, "int32")))
+        case 4, Table() as table:
+            return Instruction(
+                "jump", (table.number(0, "int32"),), target=first + table.number(1, "int32")
+            )
+        case 5, Table() as table:
+            return Instruction("free", (table.number(0, "int32"),))
     raise ValueError("unknown kind of instruction")
-
-
-_FORMATS = {code: struct.Struct(f"<{code}").unpack_from for code in "bBHiIqQd"}
-
-
-def _follow(data: Bytes, position: int) -> int:
-    return position + _FORMATS["I"](data, position)[0]
-
-
-class _Table:
-    """A flatbuffer table. Fields go by their position in ExecuTorch's program.fbs."""
-
-    __slots__ = ("data", "fields", "position")
-
-    def __init__(self, data: Bytes, position: int) -> None:
-        directory = position - _FORMATS["i"](data, position)[0]
-        if directory < 0:
-            raise ValueError("table outside the file")
-        count = min(_FORMATS["H"](data, directory)[0] // 2 - 2, 16)
-        self.data, self.position = data, position
-        self.fields = struct.unpack_from(f"<{count}H", data, directory + 4)
-
-    def _find(self, field: int) -> int:
-        offset = self.fields[field] if field < len(self.fields) else 0
-        return offset and self.position + offset
-
-    def _vector(self, field: int) -> tuple[int, int]:
-        if not (position := self._find(field)):
-            return 0, 0
-        start = _follow(self.data, position)
-        return start + 4, _FORMATS["I"](self.data, start)[0]
-
-    def number(self, field: int, code: str) -> int:
-        position = self._find(field)
-        return position and _FORMATS[code](self.data, position)[0]
-
-    def numbers(self, field: int, code: str) -> tuple[int, ...]:
-        start, count = self._vector(field)
-        return struct.unpack_from(f"<{count}{code}", self.data, start)
-
-    def text(self, field: int) -> str:
-        start, count = self._vector(field)
-        return struct.unpack_from(f"{count}s", self.data, start)[0].decode(errors="replace")
-
-    def table(self, field: int) -> "_Table | None":
-        position = self._find(field)
-        return _Table(self.data, _follow(self.data, position)) if position else None
-
-    def tables(self, field: int) -> "list[_Table]":
-        start, _ = self._vector(field)
-        steps = enumerate(self.numbers(field, "I"))
-        return [_Table(self.data, start + 4 * i + step) for i, step in steps]

@@ -63,12 +63,13 @@ def steps_of(plan: Plan, kept: Iterable[int] = ()) -> list[Step]:
 
     def opaque(label: str, instruction: Instruction) -> Step:
         args = _flat(plan, instruction.args)
-        # A blank tensor that nothing else mentions is no result: it is an input that was not made.
-        last = len(args) - 1 if instruction.kind == "delegate" else len(args)
+        # The last argument is a result, even if nothing reads it. Before that, a blank tensor that
+        # nothing else mentions is an input that was never written.
+        last = len(_flat(plan, instruction.args[:-1]))
         reads = [i for i in args[:last] if is_blank(i) and mentions[roots.get(i, i)] == 1]
         results = [at for at, index in enumerate(args) if is_blank(index) and index not in reads]
         if instruction.kind == "delegate":
-            results = list(range(min([*results, max(last, 0)]), len(args)))
+            results = list(range(min([*results, last]), len(args)))
         written = set(results)
         unsure = (index for at, index in enumerate(args) if at not in written)
         return Step(label, rooted(reads), rooted(args[at] for at in results), rooted(unsure))

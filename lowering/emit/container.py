@@ -1,11 +1,13 @@
 """The file around the methods."""
 
+from attrs import evolve
 from executorch.exir import schema
 from executorch.exir.version import EXECUTORCH_SCHEMA_VERSION
 
 from multientry.lowering.emit.code import Code
 from multientry.lowering.emit.segments import Packed
 from multientry.lowering.emit.tensors import failed_check
+from multientry.lowering.emit.versions import oldest_runtime
 from multientry.lowering.upstream.serialization import (
     ExtendedHeader,
     insert_header,
@@ -25,6 +27,7 @@ def assemble(
 
     ExecuTorch's own serialiser would store a weight twice if a kernel and a delegate both read it.
     """
+    manifest = evolve(manifest, runtime=oldest_runtime(methods, packed.blobs))
     about = [
         _returning(MANIFEST, schema.String(manifest.to_json()), []),
         _returning(INTERFACE, schema.String(manifest.interface()), []),

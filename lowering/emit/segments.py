@@ -30,6 +30,7 @@ class Packed:
     constant_offsets: list[int]
     named: list[schema.NamedData]
     report: tuple[Constant, ...]
+    blobs: list[bytes]
 
 
 class Segments:
@@ -78,7 +79,7 @@ class Segments:
                 segments.append(segment)
         offsets = [0, *(places[stored].offset for stored in self._numbers)]
         report = tuple(_report(stored, segment) for stored, segment in places.items())
-        return Packed(parts, segments, offsets, named, report)
+        return Packed(parts, segments, offsets, named, report, list(self.blobs))
 
     def _use(self, identity: str, value: Value, method: str, place: str) -> _Stored:
         stored = self._stored.setdefault(identity, _Stored(value))

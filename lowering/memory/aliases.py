@@ -1,4 +1,4 @@
-"""A method over real tensors, which share memory and are written in place."""
+"""Building a method over tensors that can alias each other and be written in place."""
 
 from collections import ChainMap
 from collections.abc import Collection, Iterator
@@ -15,9 +15,11 @@ aten = torch.ops.aten
 
 
 class Memory:
-    """Collects nodes whose results are the tensors that they write.
+    """Collects the nodes of a placed method, and records which of its tensors are aliases.
 
-    A tensor that is no alias owns memory: a constant, state, an argument in `lent`, or scratch.
+    Here a node's results are the tensors that it writes. Every tensor that is not an alias is the
+    owner of its memory. An owner is a constant, a block of state, an input whose memory belongs to
+    the caller (those in `lent`), or else scratch.
     """
 
     def __init__(self, ranges: Ranges, state: Collection[Value], lent: Collection[Value]) -> None:
@@ -28,7 +30,7 @@ class Memory:
 
     @contextmanager
     def block(self, blocks: list[Body]) -> Iterator[None]:
-        """Collects the nodes that are added inside, as one more of `blocks`."""
+        """Appends a new block to `blocks`, with the nodes that are added in this context."""
         outer = self.nodes, self._views
         self.nodes, self._views = [], self._views.new_child()
         yield
@@ -58,7 +60,7 @@ class Memory:
         return self._views[tensor, shape]
 
     def window(self, tensor: Value, shape: Shape, start: Any) -> Value | None:
-        """Consecutive elements of state, with no copy, if the file can give them an address."""
+        """An alias of consecutive elements of state, or None if their address is not fixed."""
         owner, window = self.owner(tensor), Value(tensor.dtype, shape)
         if owner not in self.state or owner in self.lent or not isinstance(start, int):
             return None

@@ -1,4 +1,4 @@
-"""Buffer assignment: which tensor holds each value, and eviction from memory that is written."""
+"""Buffer assignment: which tensor holds each value at the current point of a method."""
 
 from collections import ChainMap, defaultdict
 from collections.abc import Collection, Iterator, Sequence
@@ -17,7 +17,11 @@ READ_MEANWHILE = "the operator that makes the new value reads the old one in ano
 
 
 class BufferAssignment:
-    """A fill has no buffer until something reads it, so it can go straight into many buffers."""
+    """Maps values to tensors, and copies a live value away before its tensor is overwritten.
+
+    The result of `full` is kept in `fills`, and gets a tensor only when a node reads it. Until then
+    it can be written straight into any number of buffers, with no copy.
+    """
 
     def __init__(self, memory: Memory, preferred: PreferredBuffers, liveness: Liveness) -> None:
         self.memory, self.root, self.liveness = memory, preferred.root, liveness
@@ -29,7 +33,7 @@ class BufferAssignment:
 
     @contextmanager
     def block(self, blocks: list[Body]) -> Iterator[None]:
-        """Moves inside a branch do not hold after it."""
+        """Assignments that are made inside a branch or a loop body are forgotten at its end."""
         self._buffers = self._buffers.new_child()
         with self.memory.block(blocks):
             yield
@@ -43,7 +47,7 @@ class BufferAssignment:
         return self._buffers.get(self.root(value))
 
     def owner(self, value: Value) -> Value | None:
-        """The memory that a value takes all of."""
+        """The owner of a value's memory, or None if the value is only a part of that memory."""
         buffer = self.buffer_of(value)
         return None if buffer is None or self.memory.is_part(buffer) else self.memory.owner(buffer)
 
@@ -56,7 +60,7 @@ class BufferAssignment:
         return self.memory.view(buffer, value.shape)
 
     def occupants(self, owner: Value, also: Collection[Value] = ()) -> list[Value]:
-        """The values in this memory that are live, or among `also`."""
+        """The values that are stored in this memory, and are either live or among `also`."""
         return [
             value
             for value in dict.fromkeys(self._occupants[owner])
@@ -66,7 +70,11 @@ class BufferAssignment:
         ]
 
     def evict(self, owner: Value, also: Collection[Value] = ()) -> bool:
-        """Copies the occupants elsewhere, unless another path would look for one of them here."""
+        """Copies the occupants to scratch, and returns whether the memory is now free.
+
+        It does nothing if an occupant is live after the current block. The code that follows the
+        block also runs after other paths, which would have left that value in its old place.
+        """
         occupants = self.occupants(owner, also)
         if any(map(self.liveness.outlives_block, occupants)):
             return False
@@ -85,7 +93,7 @@ class BufferAssignment:
             self.memory.nodes.append(Node(Op.COPY, (self.tensor(value),), (tensor,), self.line))
 
     def move(self, sources: Sequence[Value], tensors: Sequence[Value]) -> None:
-        """Puts each value into its tensor, as if all at once."""
+        """A parallel move: no value is overwritten before it has been copied to its tensor."""
         roots = list(map(self.root, sources))
         for at, (value, tensor) in enumerate(zip(sources, tensors, strict=True)):
             owner = self.memory.owner(tensor)

@@ -29,7 +29,7 @@ def read(placed: Placed) -> set[Value]:
 
 
 def cost(placed: Placed, state: Collection[Value], scratch: int) -> Cost:
-    """Both sides of a branch count. A loop counts as one turn unless its turns have a bound."""
+    """Both sides of a branch count. A loop's body counts once if its turns have no bound."""
     nbytes = placed.ranges.nbytes
     work = dict(_work(placed.body, 1))
 

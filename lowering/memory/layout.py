@@ -1,4 +1,4 @@
-"""Giving each block of state its one place."""
+"""Giving each block of state an offset in the state arena, the same for all methods."""
 
 import torch
 
@@ -13,7 +13,7 @@ from multientry.state.signature import dtype_name
 
 
 def lay_out(state: list[Value], buffers: tuple[Buffer, ...]) -> Layout:
-    """`state` holds the initial value of each block that `buffers` number."""
+    """`state` holds each block's initial value, and each buffer refers to a block by index."""
     marker = constant(torch.tensor([MARKER], dtype=torch.int32), (READY,))
     blocks, end = [], 0
     for source in (*state, marker):

@@ -1,4 +1,4 @@
-"""Which values are still needed, at one point on one path through a method."""
+"""Liveness analysis: which values a later node reads, seen from one point in a method."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -11,13 +11,15 @@ from multientry.lowering.ir.graph import Body, Node, Op, Value, operands
 
 @define
 class _Scope:
+    """One block. The fields are positions in its nodes, and `at` is the current one."""
+
     last_reads: dict[Value, int]
     last_check: int
     at: int = 0
 
 
 class Liveness:
-    """Answers for the moment just after the current node."""
+    """Follows a walk through the method. Every answer is for just after the current node."""
 
     def __init__(self, root: Callable[[Any], Any]) -> None:
         self._root = root
@@ -25,7 +27,7 @@ class Liveness:
 
     @contextmanager
     def inside(self, block: Body) -> Iterator[Iterator[Node]]:
-        """Gives the block's nodes, each the current one in turn, and then stays at the end."""
+        """Yields an iterator that makes each node current in turn, and then the block's end."""
         reads = [() if node.op is Op.VIEW else node.reads() for node in block.nodes]
         reads.append(list(operands(block.results)))
         last_reads = {self._root(x): at for at, each in enumerate(reads) for x in each}
@@ -44,7 +46,7 @@ class Liveness:
 
     @contextmanager
     def repeating(self, captures: Iterable[Value], has_check: bool) -> Iterator[None]:
-        """The next turn of a loop reads its captures, and runs its checks, again."""
+        """Keeps a loop's captures live and its checks pending, as its next turn needs both."""
         self._scopes.append(_Scope(dict.fromkeys(captures, 1), 1 if has_check else -1))
         yield
         self._scopes.pop()

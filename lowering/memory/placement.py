@@ -1,7 +1,8 @@
-"""Turning a pure graph into calls that write tensors, in place wherever that is safe.
+"""Turning a pure graph into calls that write to tensors, in place wherever that is safe.
 
-A node writes state or an argument only on the way to its final value, and only after the last
-check. It writes over a value only if nothing reads that value later.
+A value that will be stored in state or in an argument has that tensor as its preferred buffer. A
+node writes its result straight there if the old contents are dead and no check is still to come,
+because a refused call must change nothing. Otherwise the result goes to scratch and is copied.
 """
 
 from collections.abc import Collection, Sequence
@@ -30,11 +31,13 @@ from multientry.lowering.memory.buffer_assignment import (
     BufferAssignment,
 )
 from multientry.lowering.memory.liveness import Liveness
+from multientry.lowering.memory.size_checks import check_tensors
 
 aten = torch.ops.aten
 
 
 def place(function: Function, state: Collection[Value], is_shared: bool) -> Placed:
+    check_tensors(function)
     body = function.body
     stored = [node.args[0] for node in body.nodes if node.op is Op.STORE]
     lent = {*stored} & {*body.parameters} | ({*state} if not is_shared else set())
@@ -56,7 +59,7 @@ class _Placer:
         self.memory, self.preferred, self.root = memory, preferred, preferred.root
         self.liveness = Liveness(preferred.root)
         self.assignment = BufferAssignment(memory, preferred, self.liveness)
-        # Why a value was not made in its preferred buffer.
+        # For the cost report: why a value was not computed in its preferred buffer.
         self.reasons: dict[Value, str] = {}
 
     def visit(self, node: Node) -> None:
@@ -76,7 +79,10 @@ class _Placer:
             self._call(node)
 
     def output(self, value: Value) -> Value:
-        """Runtimes point an output with no planned memory at memory of their own."""
+        """The tensor to return for a value, which is a copy if it has no planned memory.
+
+        A runtime would point such an output at a buffer of its own, and lose the contents.
+        """
         tensor = self.assignment.tensor(value)
         owner = self.memory.owner(tensor)
         is_plain_view = self.memory.is_scratch(tensor) or (owner.data is None and tensor.is_static)
@@ -112,7 +118,7 @@ class _Placer:
         self.memory.nodes.append(evolve(node, args=tuple(args), results=tuple(tensors)))
 
     def _overwritable(self, node: Node, index: int, version: Value, taken: list[Value]) -> Value:
-        """A tensor that holds the operand, and that the node may change."""
+        """The tensor for an operand that the node writes to: its own if possible, else a copy."""
         operand = node.args[index]
         others = set(map(self.root, values(node.args[:index] + node.args[index + 1 :])))
         owner = self.assignment.owner(operand)
@@ -149,7 +155,7 @@ class _Placer:
         return Value(result.dtype, result.shape)
 
     def _may_write(self, value: Value) -> Value | None:
-        """A value's preferred buffer, unless it is too early to write there."""
+        """A value's preferred buffer, unless a later check could still refuse the call."""
         target = self.preferred.of(value)
         if (
             target is not None
@@ -163,7 +169,7 @@ class _Placer:
     def _preferred_buffer(
         self, value: Value, reads: set[Value], taken: Sequence[Value]
     ) -> Value | None:
-        """A value's preferred buffer, if nothing there is in use."""
+        """A value's preferred buffer, if it holds no live value and none of `reads`."""
         target = self._may_write(value)
         if target is None or not fits(value, target) or target in map(self.memory.owner, taken):
             return None
@@ -173,8 +179,8 @@ class _Placer:
             return None
         return self.memory.view(target, value.shape)
 
-    def _claim(self, node: Node, kept: Collection[Value], may_write: bool) -> list[Value]:
-        """A tensor for each result of a branch or a loop, with no live value in it."""
+    def _result_tensors(self, node: Node, kept: Collection[Value], may_write: bool) -> list[Value]:
+        """Chooses a tensor for each result of a branch or a loop, and evicts its live values."""
         tensors, taken = [], set()
         for result in node.results:
             target = self._may_write(result)
@@ -193,7 +199,7 @@ class _Placer:
         return tensors
 
     def _cond(self, node: Node) -> None:
-        tensors = self._claim(node, (), True)
+        tensors = self._result_tensors(node, (), True)
         args = map_values(self.assignment.tensor, node.args)
         branches: list[Body] = []
         for branch in node.blocks:
@@ -204,7 +210,7 @@ class _Placer:
     def _loop(self, node: Node) -> None:
         (body,) = node.blocks
         captures = set(map(self.root, values(tuple(body.captures()))))
-        tensors = self._claim(node, captures, not node.has_check())
+        tensors = self._result_tensors(node, captures, not node.has_check())
         flag = Value(torch.bool, ())
         self.assignment.move(node.args, [flag, *tensors])
         bodies: list[Body] = []

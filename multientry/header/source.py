@@ -8,6 +8,8 @@ from multientry.header import tables
 from multientry.header.members import member
 from multientry.header.names import MEMBERS, camel_case, identifiers
 from multientry.header.text import comment
+from multientry.sessions.notation import item_text, items_with_forms
+from multientry.state.forms import FORM
 from multientry.state.manifest import READY, RESET_STATE, Manifest
 
 # Each part uses only those before it.
@@ -28,6 +30,11 @@ A tensor among a method's results is a copy that this object owns. It lives unti
 of this object next succeeds, or until the object is destroyed. clone_tensor_ptr keeps it longer.
 Arguments are a Tensor or a TensorPtr of any strides, and are borrowed for the call alone.
 One thread at a time may use an object. Its forks may be used on other threads."""
+
+_PYTHON_STATE = f"""\
+The model kept these values in Python. get_state reads the buffer that holds one. A tensor is the \
+start of its buffer in each dimension, and a size that has a name is in the buffer of that name. \
+If the state has several forms, {FORM!r} holds the number of the current one."""
 
 
 def header_source(manifest: Manifest, name: str) -> str:
@@ -74,7 +81,7 @@ def _class(manifest: Manifest, name: str, support: str) -> tuple[list[str], list
         for place, method in enumerate(methods)
     ]
     lines = [
-        *comment(f"{_RULES}\n\n{_buffers(manifest)}"),
+        *comment(f"{_RULES}\n\n{_buffers(manifest)}{_python_state(manifest)}"),
         f"class {name} : public {support}::Session<{name}> {{",
         " public:",
         *_indented(line for each in members for line in (*each.lines, "")),
@@ -99,6 +106,17 @@ def _buffers(manifest: Manifest) -> str:
         for buffer in manifest.buffers
     ]
     return "\n".join(["The buffers:", *rows]) if rows else "There are no buffers."
+
+
+def _python_state(manifest: Manifest) -> str:
+    rows = []
+    for item, forms in items_with_forms(manifest):
+        where = f" in {item.buffer!r}" if item.buffer else ""
+        if not all(isinstance(size, int) for size in item.shape):
+            where += f", with the sizes {list(item.shape)}"
+        when = "" if forms == "all" else f", if the form is one of {forms}"
+        rows.append(f"\n  {item.name!r}: {item_text(item, manifest)}{where}{when}")
+    return f"\n\n{_PYTHON_STATE}{''.join(rows)}" if rows else ""
 
 
 def _without_macros(names: Iterable[str], lines: list[str]) -> list[str]:

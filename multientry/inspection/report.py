@@ -11,7 +11,7 @@ from attrs import frozen
 
 from multientry.lowering.audit import Finding, audit_file
 from multientry.lowering.audit.foreign import state_of
-from multientry.lowering.audit.reader import Plan, Tensor, Value, read
+from multientry.lowering.audit.reader import Malformed, Plan, Tensor, Value, read
 from multientry.lowering.audit.steps import steps_of
 from multientry.sessions.loading import ProgramFile
 from multientry.sessions.notation import python_signature
@@ -52,8 +52,9 @@ def examine(path: Path) -> Report:
     with path.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data:
         try:
             file = read(data)
-        except Error as error:
-            raise Error(f"Cannot read {path}: {error}.", "Copy or export it again.") from error
+        except Malformed as error:
+            cause = f"Cannot read {path}: {error.fault}."
+            raise Error(cause, "Copy or export it again.") from error
         nbytes = len(data)
     return Report(path, nbytes, file.plans, manifest, audit_file(file, manifest))
 

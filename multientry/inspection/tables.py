@@ -11,7 +11,8 @@ from rich.table import Table
 from rich.text import Text
 
 from multientry.inspection.report import Report, delegated_share
-from multientry.state.manifest import RESERVED_PREFIX
+from multientry.sessions.notation import item_buffers, item_text, items_with_forms
+from multientry.state.manifest import RESERVED_PREFIX, Manifest
 from multientry.state.reports import Cost
 from multientry.terminal import bytes_text, printable
 
@@ -29,6 +30,8 @@ def show_report(report: Report) -> None:
     for method in facts["methods"]:
         console.print(Padding.indent(_text(method["text"]), 2))
     _show_state(console, facts)
+    if report.manifest:
+        _show_python_state(console, report.manifest)
     _show_constants(console, facts["constants"])
     if report.manifest:
         _section(console, "Cost of one call, at most")
@@ -61,7 +64,8 @@ def _headline(facts: Facts) -> str:
         return f"{start}, from another exporter"
     weights = f", {facts['quantize']} weights" if facts["quantize"] else ""
     layout = f"{facts['state']} state"
-    return f"{start}, format {facts['version']}, {facts['backend']}{weights}, {layout}"
+    runtime = f", for ExecuTorch {facts['runtime']} or newer" if facts["runtime"] else ""
+    return f"{start}, format {facts['version']}, {facts['backend']}{weights}, {layout}{runtime}"
 
 
 def _show_state(console: Console, facts: Facts) -> None:
@@ -79,6 +83,18 @@ def _show_state(console: Console, facts: Facts) -> None:
         for buffer in buffers
     ]
     _table(console, ("buffer", "tensor", "size", *places, "read by", "written by"), rows)
+
+
+def _show_python_state(console: Console, manifest: Manifest) -> None:
+    rows = [
+        (item.name, item_text(item, manifest), forms, _names(item_buffers(item)))
+        for item, forms in items_with_forms(manifest)
+    ]
+    if rows:
+        first, *others = manifest.python.forms
+        forms = f", in {len(others) + 1} forms, starting in form {first.number}" if others else ""
+        _section(console, f"State kept in Python{forms}")
+        _table(console, ("attribute", "value", "in forms", "stored in"), rows)
 
 
 def _show_constants(console: Console, constants: list[Facts]) -> None:

@@ -1,6 +1,7 @@
 """ExecuTorch's Python binding, and the ways in which its versions differ."""
 
 import io
+import re
 import sys
 import threading
 from collections.abc import Iterator
@@ -42,6 +43,12 @@ def open_program(source: bytes | str) -> Any:
     # On 1.5.1 the thread pool logs as it starts, which would otherwise be in some later call.
     thread_count()
     return _load_program(source, **(_OPTIONS if _SINCE_1_6 else {}))
+
+
+def is_older_than(version: str) -> bool:
+    """Whether the installed ExecuTorch is."""
+    ours, theirs = ([*map(int, re.findall(r"\d{1,9}", v)[:3])] for v in (__version__, version))
+    return ours < theirs
 
 
 def thread_count() -> int:

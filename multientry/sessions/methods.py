@@ -63,7 +63,8 @@ class Methods:
                 cause = f"{file.name} needs more memory than is free."
                 raise Error(cause, "Close other sessions, or export smaller state.") from error
             except (OverflowError, RuntimeError, TypeError, ValueError) as error:
-                raise _load_failure(file, f"{log.getvalue()}\n{error}".strip()) from error
+                text = f"{log.getvalue()}\n{error}".strip()
+                raise _load_failure(file, manifest, text) from error
         if isinstance(file.source, str):
             release_pages(file.source)
         is_lent = manifest.state == "caller"
@@ -103,7 +104,13 @@ def _open_program(file: ProgramFile, manifest: Manifest) -> Any:
     return program
 
 
-def _load_failure(file: ProgramFile, log: str) -> Error:
+def _load_failure(file: ProgramFile, manifest: Manifest, log: str) -> Error:
+    """The binding tells why a method did not load only in its log."""
+    if manifest.runtime and binding.is_older_than(manifest.runtime):
+        return Error(
+            f"{file.name} needs ExecuTorch {printable(manifest.runtime)} or newer.",
+            "Upgrade executorch, or export it again with the version that is installed here.",
+        )
     if operators := sorted(set(re.findall(r"Missing operator: \[\d+\] ([^\s;]+)", log))):
         return Error(
             f"{file.name} needs a kernel for {printable(', '.join(operators))}, which this "

@@ -1,11 +1,14 @@
 """How signatures and values are written in errors and in help."""
 
 import inspect
+import itertools
 import reprlib
 from typing import Any
 
 import torch
 
+from multientry.state.forms import Item
+from multientry.state.manifest import Manifest
 from multientry.state.signature import (
     PASSING,
     LiteralSpec,
@@ -66,6 +69,36 @@ def value_text(value: Any) -> str:
     if value is None or isinstance(value, int | float | str):
         return reprlib.repr(value)
     return f"a value of type {type(value).__name__}"
+
+
+def item_text(item: Item, manifest: Manifest) -> str:
+    """What a value of Python state is, such as `None`, `int` or `float32[1, 0..64]`."""
+    if item.kind != "tensor":
+        return repr(item.value) if item.kind == "literal" else item.kind
+    buffer = next(buffer for buffer in manifest.buffers if buffer.name == item.buffer)
+    pairs = itertools.zip_longest(item.shape, buffer.shape[: len(item.shape)], fillvalue="")
+    sizes = (str(size) if isinstance(size, int) else f"0..{most}" for size, most in pairs)
+    return f"{manifest.blocks[buffer.block].dtype}[{', '.join(sizes)}]"
+
+
+def item_buffers(item: Item) -> list[str]:
+    """The buffer that holds an item, and then those that hold its sizes."""
+    return [name for name in (item.buffer, *item.shape) if name and isinstance(name, str)]
+
+
+def items_with_forms(manifest: Manifest) -> list[tuple[Item, str]]:
+    """Each distinct item of Python state, with the numbers of the forms that have it."""
+    # The text is part of the key because True, 1 and 1.0 are equal.
+    found: dict[tuple[Item, str], list[int]] = {}
+    for form in manifest.python.forms:
+        for item in form.items:
+            found.setdefault((item, repr(item.value)), []).append(form.number)
+    count = len(manifest.python.forms)
+    rows = [
+        (item, "all" if len(numbers) == count else ", ".join(map(str, numbers)))
+        for (item, _), numbers in found.items()
+    ]
+    return sorted(rows, key=lambda row: row[0].name)
 
 
 def python_signature(signature: Signature) -> inspect.Signature:

@@ -396,3 +396,27 @@ def test_any_move_of_a_tensor_that_the_audit_passes_keeps_eagers_result(function
             found = multientry.load(tmp_path / "moved.pte").call(function.__name__, *args)
             torch.testing.assert_close(found, function(model(), *args))
     assert verdicts == {True, False}
+
+
+@torch.library.custom_op("audited::split", mutates_args=["total"])
+def split(total: torch.Tensor, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    total.add_(x)
+    return x.relu(), -x.relu()
+
+
+split.register_fake(lambda total, x: (torch.empty_like(x), torch.empty_like(x)))
+
+
+@pytest.mark.parametrize("used", [(), (0,), (1,)])
+def test_a_custom_op_may_have_unused_results_but_no_unwritten_input(used, tmp_path):
+    def run(s, x):
+        results = split(s.total, x.flip(0))
+        return [results[index] for index in used]
+
+    builder = multientry.Builder(model())
+    builder.method(run, example=(X,))
+    builder.export().save(tmp_path / "custom.pte")
+    draft = Draft((tmp_path / "custom.pte").read_bytes(), "run")
+    assert audit(draft.bytes()) == ()
+    draft.skip(draft.calls("flip")[0])
+    assert_found(draft, "unwritten", "audited::split")
