@@ -10,41 +10,21 @@ from attrs import frozen
 
 from multientry.builder import Builder
 from multientry.lowering.capture.declarations import Declarations
-from multientry.lowering.capture.python.attributes import Attributes, borrowed
+from multientry.lowering.capture.python.attributes import Attributes
 from multientry.sessions.arguments import flattener
 from multientry.sessions.session import load
 from multientry.state.errors import Error
 from multientry.state.manifest import RESET_STATE, Manifest
 from multientry.state.signature import TensorSpec, dtype_named
-from multientry.terminal import printable
+from multientry.verification.calls import Call
 from multientry.verification.comparison import Difference, default_tolerance
-from multientry.verification.eager import Eager
-from multientry.verification.replay import Call, Diverged, Replay
+from multientry.verification.eager import Eager, lent_to_eager
+from multientry.verification.locating import locate
+from multientry.verification.mismatch import Finding, Mismatch, mismatch
+from multientry.verification.replay import Diverged, Replay
 from multientry.verification.scripts import Explorer, example_of, scripted_calls
 
-
-class Mismatch(Error):
-    """The file does not do what eager does.
-
-    `calls` is the shortest sequence found that shows it, and can be passed as a `script`. `where`
-    names the first buffer, result or argument that differs after the last of them.
-    """
-
-    def __init__(self, name: str, calls: Sequence[Call], found: Sequence[Difference]) -> None:
-        self.calls, self.where = tuple(calls), found[0].where
-        when = {0: "before any call", 1: "after 1 call"}.get(
-            len(calls), f"after {len(calls)} calls"
-        )
-        lines = [f"{name} differs from eager {when}:"]
-        lines += [f"  {number}. {call}" for number, call in enumerate(calls, 1)]
-        lines += f"First in {self.where}: {found[0].detail}.".splitlines()
-        if others := [difference.where for difference in found[1:]]:
-            lines.append(f"Also in {', '.join(others[:5])}{' and more' if others[5:] else ''}.")
-        super().__init__("\n".join(map(printable, lines)))
-        self._arguments = name, calls, found
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Mismatch, self._arguments
+__all__ = ["Mismatch", "Report", "verify"]
 
 
 @frozen
@@ -88,39 +68,42 @@ def verify(
         session._runner.manifest,
         builder._declarations,
     )
-    with (
-        torch.inference_mode(False),
-        torch.no_grad(),
-        torch.random.fork_rng(devices=()),
-        borrowed(declarations) as attributes,
-    ):
+    with lent_to_eager(declarations) as attributes:
         if found := list(_interface_differences(declarations, attributes, manifest)):
-            raise Mismatch(name, (), found)
+            raise mismatch(name, Diverged((), found), Finding())
         calls = scripted_calls(script, manifest)
         if not calls and not sequences:
             raise Error(
                 "With sequences=0 and no script there is nothing to verify.", "Pass either."
             )
         tolerance = default_tolerance(_dtypes(attributes, manifest), manifest.quantize)
-        given: dict[str, Any] = {"rtol": rtol, "atol": atol}
-        tolerance = attrs.evolve(tolerance, **{k: v for k, v in given.items() if v is not None})
+        given: dict[str, Any] = {k: v for k, v in (("rtol", rtol), ("atol", atol)) if v is not None}
+        if given:
+            tolerance = attrs.evolve(tolerance, **given, allows_rounding=False)
         replay = Replay(session, Eager(declarations, attributes, manifest), tolerance)
         try:
             replay.run(calls)
             if sequences:
                 Explorer(replay, declarations, attributes, manifest, seed).run(sequences, length)
+            return _report(replay, declarations, must_compare_all=sequences > 0)
         except Diverged as failure:
             shortest = replay.shortest(failure)
-            raise Mismatch(name, shortest.calls, shortest.found) from None
+    # The search exports the model, which it can do only now that the model is as it was.
+    del replay
+    raise mismatch(name, shortest, locate(builder, session, tolerance, shortest))
+
+
+def _report(replay: Replay, declarations: Declarations, must_compare_all: bool) -> Report:
     methods = [entry.name for entry in declarations.entry_points]
-    if sequences and (untried := [method for method in methods if not replay.compared[method]]):
+    untried = [method for method in methods if not replay.compared[method]]
+    if untried and must_compare_all:
         raise Error(
             f"verify could not compare {', '.join(untried)}: eager rejected every call, the last "
             f"with {replay.last_rejection[untried[0]]}.",
             "Pass script= a sequence that reaches it.",
         )
     compared = dict.fromkeys(methods, 0) | replay.compared
-    return Report(compared, dict(replay.rejected), tolerance.rtol, tolerance.atol)
+    return Report(compared, dict(replay.rejected), replay.tolerance.rtol, replay.tolerance.atol)
 
 
 def _check_options(**options: Any) -> None:
@@ -141,29 +124,29 @@ def _interface_differences(
     for entry in declarations.entry_points:
         method = methods.pop(entry.name, None)
         if method is None:
-            yield Difference(f"method {entry.name}", "the file does not have it")
+            yield Difference(f"method {entry.name}", "the file does not have it.")
             continue
         example = example_of(entry)
         parameters = [parameter.name for parameter in method.signature.parameters]
         if parameters != list(example.arguments):
-            detail = f"it takes {parameters} in the file, and {list(example.arguments)} in eager"
+            detail = f"it takes {parameters} in the file, and {list(example.arguments)} in eager."
             yield Difference(f"method {entry.name}", detail)
             continue
         try:
             copies = Call(entry.name, example.args, example.kwargs).fresh_arguments()
             flattener(entry.name, method.signature)(*copies)
         except Error as error:
-            detail = f"the file refuses its example. {error}".rstrip(".")
+            detail = f"the file refuses its example. {error}"
             yield Difference(f"method {entry.name}", detail)
     for name in methods:
-        yield Difference(f"method {name}", "the builder does not have it")
+        yield Difference(f"method {name}", "the builder does not have it.")
     state = [buffer.name for buffer in manifest.buffers]
     for name in state:
         if name not in attributes.tensors:
-            yield Difference(f"buffer {name}", "the model does not have it")
+            yield Difference(f"buffer {name}", "the model does not have it.")
     for buffer in declarations.buffers:
         if buffer.name not in state:
-            yield Difference(f"buffer {buffer.name}", "the file does not have it")
+            yield Difference(f"buffer {buffer.name}", "the file does not have it.")
 
 
 def _dtypes(attributes: Attributes, manifest: Manifest) -> set[torch.dtype]:

@@ -1,11 +1,10 @@
 """Telling whether a file's value is eager's, and saying how it is not."""
 
-import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from attrs import frozen
+from attrs import field, frozen
 from torch import Tensor
 
 from multientry.sessions.notation import value_text
@@ -23,9 +22,11 @@ class Tolerance:
     atol: float
     # Takes the largest size in place of the median.
     of_largest: bool = False
+    # Also allows for what float32 eager itself loses to float64.
+    allows_rounding: bool = False
 
 
-_DEFAULT = Tolerance(1e-3, 1e-5)
+_DEFAULT = Tolerance(1e-3, 1e-5, allows_rounding=True)
 _BY_DTYPE = {torch.float16: Tolerance(2e-2, 2e-3), torch.bfloat16: Tolerance(1e-1, 2e-2)}
 # Quantised kernels round activations to 8 bits, where the least error can tip one by a whole step.
 # That step is a share of the largest activation.
@@ -38,12 +39,36 @@ def default_tolerance(dtypes: Iterable[torch.dtype], quantize: str | None) -> To
     return max([_QUANTIZED if quantize else _DEFAULT, *candidates], key=lambda t: t.rtol)
 
 
-@frozen
+@frozen(eq=False)
+class Excess:
+    """The flat positions of the floats that are out of tolerance, and by how much each is."""
+
+    positions: Tensor
+    amounts: Tensor
+
+
+@frozen(eq=False)
 class Difference:
-    """`where` is such as "buffer cache", "result[0]" or "argument x"."""
+    """`where` is such as "buffer cache", "result[0]" or "argument x". `detail` is full sentences.
+
+    `line` is the user's, if the difference itself shows one. `loses_nan` says that the file has a
+    number where eager has NaN.
+    """
 
     where: str
     detail: str
+    line: str = ""
+    loses_nan: bool = False
+    excess: Excess | None = field(default=None, repr=False)
+
+
+def named_leaves(where: str, tree: Any) -> Iterator[tuple[str, Any]]:
+    """The leaves of a nested value, under the names that `differences` gives them."""
+    if not isinstance(tree, dict | tuple | list):
+        yield where, tree
+        return
+    for key, item in tree.items() if isinstance(tree, dict) else enumerate(tree):
+        yield from named_leaves(f"{where}[{key!r}]", item)
 
 
 def differences(where: str, actual: Any, eager: Any, tolerance: Tolerance) -> Iterator[Difference]:
@@ -53,50 +78,60 @@ def differences(where: str, actual: Any, eager: Any, tolerance: Tolerance) -> It
     elif _is_sequence(eager) and _is_sequence(actual) and len(eager) == len(actual):
         for index, item in enumerate(eager):
             yield from differences(f"{where}[{index}]", actual[index], item, tolerance)
-    elif detail := _leaf_detail(actual, eager, tolerance):
+    elif isinstance(actual, float) and isinstance(eager, int | float):
+        yield from _element_differences(where, widest(actual), widest(eager), tolerance)
+    elif _are_alike_tensors(actual, eager):
+        if not torch.equal(actual, eager):
+            yield from _element_differences(where, actual, eager, tolerance)
+    elif isinstance(eager, Tensor) or type(actual) is not type(eager) or actual != eager:
+        detail = f"it is {value_text(actual)} in the file, and {value_text(eager)} in eager."
         yield Difference(where, detail)
+
+
+def widest(number: Tensor | float) -> Tensor:
+    is_complex = isinstance(number, Tensor) and number.is_complex()
+    return torch.as_tensor(number, dtype=torch.complex128 if is_complex else torch.float64)
 
 
 def _is_sequence(value: Any) -> bool:
     return isinstance(value, tuple | list)
 
 
-def _leaf_detail(actual: Any, eager: Any, tolerance: Tolerance) -> str:
-    if isinstance(actual, Tensor) and isinstance(eager, Tensor):
-        if (actual.dtype, actual.shape) == (eager.dtype, eager.shape):
-            return "" if torch.equal(actual, eager) else _tensor_detail(actual, eager, tolerance)
-    elif isinstance(actual, float) and isinstance(eager, int | float):
-        close = math.isclose(actual, eager, rel_tol=tolerance.rtol, abs_tol=tolerance.atol)
-        if close or (math.isnan(actual) and math.isnan(eager)):
-            return ""
-    elif type(actual) is type(eager) and actual == eager:
-        return ""
-    return f"it is {value_text(actual)} in the file, and {value_text(eager)} in eager"
+def _are_alike_tensors(one: Any, other: Any) -> bool:
+    are_tensors = isinstance(one, Tensor) and isinstance(other, Tensor)
+    return are_tensors and (one.dtype, one.shape) == (other.dtype, other.shape)
 
 
-def _tensor_detail(actual: Tensor, eager: Tensor, tolerance: Tolerance) -> str:
+def _element_differences(
+    where: str, actual: Tensor, eager: Tensor, tolerance: Tolerance
+) -> Iterator[Difference]:
     ours, theirs = actual.reshape(-1), eager.reshape(-1)
     (wrong,) = (ours != theirs).nonzero(as_tuple=True)
+    excess = None
     if len(wrong) and (eager.is_floating_point() or eager.is_complex()):
-        wide = torch.complex128 if eager.is_complex() else torch.float64
-        wrong = wrong[~_close(ours[wrong].to(wide), theirs[wrong].to(wide), tolerance)]
+        amounts = _beyond_tolerance(widest(ours[wrong]), widest(theirs[wrong]), tolerance)
+        wrong = wrong[amounts > 0]
+        excess = Excess(wrong, amounts[amounts > 0])
     if not len(wrong):
-        return ""
+        return
     first = [_number_text(side[wrong[0]].item()) for side in (ours, theirs)]
-    values = f"the file has {first[0]}, and eager has {first[1]}"
-    if eager.numel() == 1:
-        return values
-    index = [int(i) for i in torch.unravel_index(wrong[0], eager.shape)]
-    return f"{len(wrong):,} of {eager.numel():,} elements differ. At {index} {values}"
+    detail = f"the file has {first[0]}, and eager has {first[1]}."
+    if eager.numel() > 1:
+        index = [int(i) for i in torch.unravel_index(wrong[0], eager.shape)]
+        detail = f"{len(wrong):,} of {eager.numel():,} elements differ. At {index} {detail}"
+    loses_nan = excess is not None and bool(theirs[wrong].isnan().any())
+    yield Difference(where, detail, loses_nan=loses_nan, excess=excess)
 
 
-def _close(ours: Tensor, theirs: Tensor, tolerance: Tolerance) -> Tensor:
+def _beyond_tolerance(ours: Tensor, theirs: Tensor, tolerance: Tolerance) -> Tensor:
+    """For elements that are not equal. NaN matches only NaN, and infinity nothing."""
     finite = theirs.isfinite()
     sizes = theirs.abs()
     pick = torch.max if tolerance.of_largest else torch.median
     typical = pick(sizes[finite]) if finite.any() else 0
     allowed = tolerance.atol + tolerance.rtol * sizes.clamp(min=typical)
-    return (finite & ((ours - theirs).abs() <= allowed)) | (ours.isnan() & theirs.isnan())
+    amounts = torch.where(finite & ours.isfinite(), (ours - theirs).abs() - allowed, torch.inf)
+    return amounts.masked_fill(ours.isnan() & theirs.isnan(), 0)
 
 
 def _number_text(number: complex) -> str:

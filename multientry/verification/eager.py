@@ -3,7 +3,7 @@
 import contextlib
 import copy
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -14,10 +14,24 @@ from multientry.lowering.capture.declarations import (
     Declarations,
     MethodDeclaration,
 )
-from multientry.lowering.capture.python.attributes import Attributes, select
+from multientry.lowering.capture.python.attributes import Attributes, borrowed, select
 from multientry.sessions.tensors import fill, same_bytes
 from multientry.state.manifest import RESET_STATE, Manifest
 from multientry.verification.quantized import Quantized
+
+WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
+
+
+@contextlib.contextmanager
+def lent_to_eager(declarations: Declarations) -> Iterator[Attributes]:
+    """The model, to run without gradients. It and the random state are put back afterwards."""
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.random.fork_rng(devices=()),
+        borrowed(declarations) as attributes,
+    ):
+        yield attributes
 
 
 class Eager:
@@ -59,6 +73,10 @@ class Eager:
         self._attributes.restore()
         self._attributes.assign({**self._weights, **self._quantized, **state})
 
+    def widen(self) -> None:
+        """Turns the float32 tensors of the state into float64, with the same memory shared."""
+        self.install(_widened(self.state()))
+
     def stray_writes(self) -> list[str]:
         """The tensors that calls have changed, and that the file does not hold as state."""
         found, current = [], self._current()
@@ -70,7 +88,10 @@ class Eager:
                 found.append(name)
         return found
 
-    def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call(
+        self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], mode: Any = None
+    ) -> Any:
+        """`mode` is a context for the user's code to run in. Resets run outside it."""
         if name == RESET_STATE:
             return self.restart()
         entry = self._entries[name]
@@ -78,7 +99,7 @@ class Eager:
             return entry.value
         if isinstance(entry, MethodDeclaration):
             first = (self._model,) if entry.takes_model else ()
-            with self._mode:
+            with mode or contextlib.nullcontext(), self._mode:
                 return entry.function(*first, *args, **kwargs)
         return self.restart() if entry.only is None else self._reset(entry.only)
 
@@ -113,6 +134,22 @@ def _copies(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         alone = storages[key] is not None and users[storages[key]] == 1 and tensor.is_contiguous()
         twin = tensor.detach().clone() if alone else copy.deepcopy(tensor.detach(), memo)
         twins[key] = nn.Parameter(twin, False) if isinstance(tensor, nn.Parameter) else twin
+    return {name: twins[id(tensor)] for name, tensor in tensors.items()}
+
+
+def _widened(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    memories: dict[tuple[int | None, torch.dtype], Tensor] = {}
+    twins = {id(tensor): tensor for tensor in tensors.values()}
+    for identity, tensor in twins.items():
+        if tensor.dtype in WIDER and tensor.numel():
+            key, plain = (_storage(tensor), tensor.dtype), tensor.detach()
+            if key not in memories:
+                count = plain.untyped_storage().nbytes() // plain.itemsize
+                memories[key] = plain.as_strided((count,), (1,), 0).to(WIDER[plain.dtype])
+            twin = memories[key].as_strided(plain.shape, plain.stride(), plain.storage_offset())
+            twins[identity] = (
+                nn.Parameter(twin, False) if isinstance(tensor, nn.Parameter) else twin
+            )
     return {name: twins[id(tensor)] for name, tensor in tensors.items()}
 
 

@@ -5,47 +5,20 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import torch
-from attrs import field, frozen
 
-from multientry.lowering.capture.trees import flatten, map_leaves
+from multientry.lowering.capture.trees import flatten
 from multientry.sessions.binding import captured_log
-from multientry.sessions.notation import value_text
 from multientry.sessions.parameters import binder
 from multientry.sessions.session import Session
-from multientry.sessions.tensors import as_tensor, copied
 from multientry.state.errors import Error
+from multientry.verification.calls import Arguments, Call
 from multientry.verification.comparison import Difference, Tolerance, differences
 from multientry.verification.eager import Eager
+from multientry.verification.rounding import Rounding
 
 # How many sequences are tried, shortest first, after no more calls can be dropped.
 _SEARCHED = 100
-_SHOWN_ELEMENTS = 8
-
-_Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-
-
-@frozen(eq=False, repr=False)
-class Call:
-    """`scripted` says that the user wrote it, so the file must refuse it if eager does."""
-
-    method: str
-    args: tuple[Any, ...] = ()
-    kwargs: dict[str, Any] = field(factory=dict)
-    scripted: bool = False
-
-    def fresh_arguments(self) -> _Arguments:
-        """`args` and `kwargs`, with copies of their tensors."""
-
-        def copy(leaf: Any) -> Any:
-            return copied(as_tensor(leaf)) if isinstance(leaf, torch.Tensor | np.ndarray) else leaf
-
-        return map_leaves(copy, (self.args, self.kwargs))
-
-    def __repr__(self) -> str:
-        keywords = [f"{name}={_shown(value)}" for name, value in self.kwargs.items()]
-        return f"{self.method}({', '.join([*map(_shown, self.args), *keywords])})"
 
 
 class Diverged(Exception):
@@ -54,13 +27,18 @@ class Diverged(Exception):
 
 
 class Replay:
-    """A session and eager, in step. A method that finds a difference raises `Diverged`."""
+    """A session and eager, in step. A method that finds a difference raises `Diverged`.
+
+    `call_file` runs a call on the session's state. Replace it to run the calls another way.
+    """
 
     def __init__(self, session: Session, eager: Eager, tolerance: Tolerance) -> None:
-        self._session, self._eager, self._tolerance = session, eager, tolerance
+        self.session, self.eager, self.tolerance = session, eager, tolerance
+        self.call_file: Callable[[str, Arguments], Any] = self._call_session
         self._signatures = {m.name: m.signature for m in session._runner.manifest.methods}
         self._loaded = session.snapshot()
         self._calls: list[Call] = []
+        self._rounding = Rounding(eager, self._signatures)
         self.compared: Counter[str] = Counter()
         self.rejected: Counter[str] = Counter()
         self.last_rejection: dict[str, str] = {}
@@ -71,21 +49,22 @@ class Replay:
             self.step(call)
 
     def restart(self) -> None:
-        self._session.restore(self._loaded)
-        self._eager.restart()
+        self.session.restore(self._loaded)
+        self.eager.restart()
         self._calls = []
+        self._rounding = Rounding(self.eager, self._signatures)
         self._expect_none(self._state_differences())
 
     def step(self, call: Call, rejects_nan: bool = False) -> bool:
         """Makes a call on both sides. If eager rejects it, returns False and changes neither."""
-        before = self._eager.checkpoint()
+        before = self.eager.checkpoint()
         theirs = call.fresh_arguments()
         try:
-            expected = self._eager.call(call.method, *theirs)
-            if rejects_nan and _nans([expected, theirs, self._eager.state()]) > _nans(before):
+            expected = self.eager.call(call.method, *theirs)
+            if rejects_nan and _nans([expected, theirs, self.eager.state()]) > _nans(before):
                 raise ArithmeticError("the result is not a number")
         except Exception as error:
-            self._eager.install(before)
+            self.eager.install(before)
             if call.scripted:
                 self._expect_refusal(call, error)
             self.rejected[call.method] += 1
@@ -94,14 +73,15 @@ class Replay:
         self._calls.append(call)
         ours = call.fresh_arguments()
         try:
-            actual = self._call_file(call.method, *ours)
+            actual = self.call_file(call.method, ours)
         except Error as error:
-            detail = f"eager accepts it, but the file does not. {error}".rstrip(".")
-            raise Diverged(self._calls, [Difference("the call", detail)]) from None
+            detail = f"eager accepts it, but the file does not. {error}"
+            raise Diverged(self._calls, [Difference("the call", detail, error.line)]) from None
         found = [*self._state_differences()]
-        found += differences("result", actual, expected, self._tolerance)
+        found += differences("result", actual, expected, self.tolerance)
         found += self._argument_differences(call.method, ours, theirs)
-        self._expect_none(found)
+        if not self._is_rounding(found):
+            self._expect_none(found)
         self.compared[call.method] += 1
         return True
 
@@ -113,47 +93,53 @@ class Replay:
             # The last call is the one that shows the difference.
             starts = range(0, len(calls) - 1, size)
             candidates = (calls[:i] + calls[min(i + size, len(calls) - 1) :] for i in starts)
-            shorter = _first(self._failure_of, candidates)
+            shorter = _first(self.failure_of, candidates)
             failure, size = shorter or failure, size if shorter else size // 2
         lengths = range(1, len(failure.calls))
         searched = itertools.chain.from_iterable(itertools.combinations(whole, n) for n in lengths)
-        return _first(self._failure_of, itertools.islice(searched, _SEARCHED)) or failure
+        return _first(self.failure_of, itertools.islice(searched, _SEARCHED)) or failure
 
-    def _failure_of(self, calls: Sequence[Call]) -> Diverged | None:
+    def failure_of(self, calls: Sequence[Call]) -> Diverged | None:
         try:
             self.run(calls)
         except Diverged as failure:
             return failure
         return None
 
-    def _call_file(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _call_session(self, method: str, arguments: Arguments) -> Any:
+        args, kwargs = arguments
         with captured_log():
-            return self._session.call(method, *args, **kwargs)
+            return self.session.call(method, *args, **kwargs)
 
     def _expect_refusal(self, call: Call, error: Exception) -> None:
         try:
-            self._call_file(call.method, *call.fresh_arguments())
-            detail = f"the file accepts it, but eager does not ({_summary(error)})"
+            self.call_file(call.method, call.fresh_arguments())
+            detail = f"the file accepts it, but eager does not ({_summary(error)})."
             found = [Difference("the call", detail)]
         except Error:
             found = [*self._state_differences()]
+            if self._is_rounding(found):
+                return
         if found:
             raise Diverged([*self._calls, call], found)
 
     def _state_differences(self) -> Iterator[Difference]:
-        actual = self._session.state._views
-        for name, tensor in self._eager.state().items():
-            yield from differences(f"buffer {name}", actual[name], tensor, self._tolerance)
-        for name in self._eager.stray_writes():
-            yield Difference(f"buffer {name}", "eager changes it, but it is not state in the file")
+        actual = self.session.state._views
+        for name, tensor in self.eager.state().items():
+            yield from differences(f"buffer {name}", actual[name], tensor, self.tolerance)
+        for name in self.eager.stray_writes():
+            yield Difference(f"buffer {name}", "eager changes it, but it is not state in the file.")
 
     def _argument_differences(
-        self, method: str, ours: _Arguments, theirs: _Arguments
+        self, method: str, ours: Arguments, theirs: Arguments
     ) -> Iterator[Difference]:
         signature = self._signatures[method]
         parameters, bind = signature.parameters, binder(method, signature)
         for parameter, actual, eager in zip(parameters, bind(*ours), bind(*theirs), strict=True):
-            yield from differences(f"argument {parameter.name}", actual, eager, self._tolerance)
+            yield from differences(f"argument {parameter.name}", actual, eager, self.tolerance)
+
+    def _is_rounding(self, found: Sequence[Difference]) -> bool:
+        return self.tolerance.allows_rounding and self._rounding.explains(found, self._calls)
 
     def _expect_none(self, found: Iterable[Difference]) -> None:
         if listed := list(found):
@@ -173,15 +159,3 @@ def _nans(tree: Any) -> int:
 
 def _summary(error: Exception) -> str:
     return f"{type(error).__name__}: {error}".splitlines()[0].rstrip(". ")
-
-
-def _shown(value: Any) -> str:
-    if isinstance(value, torch.Tensor):
-        if value.numel() > _SHOWN_ELEMENTS:
-            return value_text(value)
-        return " ".join(repr(value.detach()).split())
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{key!r}: {_shown(item)}" for key, item in value.items()) + "}"
-    if isinstance(value, tuple | list):
-        return f"[{', '.join(map(_shown, value))}]"
-    return value_text(value)

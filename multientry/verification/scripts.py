@@ -12,7 +12,8 @@ from multientry.sessions.arguments import flattener
 from multientry.sessions.notation import value_text
 from multientry.state.errors import Error
 from multientry.state.manifest import RESET_STATE, Manifest, Method
-from multientry.verification.replay import Call, Replay
+from multientry.verification.calls import Call
+from multientry.verification.replay import Replay
 from multientry.verification.sampling import Sampler, Sizes, argument_sizes
 
 # A call is tried in these ways until eager accepts one, and last of all with its example. Each
@@ -49,7 +50,8 @@ def scripted_calls(script: Iterable[Any], manifest: Manifest) -> list[Call]:
         try:
             flattener(name, methods[name].signature)(call.args, call.kwargs)
         except Error as error:
-            raise Error(f"Call {number} of the script does not fit the file. {error}") from None
+            cause = f"Call {number} of the script does not fit the file. {error.cause}"
+            raise Error(cause, error.remedy) from None
         calls.append(attrs.evolve(call, scripted=True))
     return calls
 

@@ -134,7 +134,7 @@ def test_a_fault_that_needs_an_order_is_shown_by_the_shortest_sequence(mismatch,
 
     found = mismatch(program(100), program(2))
     assert names(found) == ["tick", "tick", "tick", "read"]
-    assert str(found).endswith("4. read()\nFirst in result: the file has 2, and eager has 3.")
+    assert "4. read()\nFirst in result: the file has 2, and eager has 3.\n" in str(found)
     with pytest.raises(Mismatch, match="after 4 calls"):
         multientry.verify(program(100), tmp_path / "wrong.pte", script=found.calls, sequences=0)
 
