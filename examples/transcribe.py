@@ -18,34 +18,18 @@ import multientry
 from multientry import recipes
 
 
-def opening(session: Any, config: Any, language: str | None) -> list[int]:
-    """The tokens that ask for a transcript without timestamps."""
-    start = session.start_token()
-    if not config.is_multilingual:
-        return [start, config.no_timestamps_token_id]
-    if language is None:
-        # The model's first token names the language that it hears.
-        languages = torch.tensor(list(config.lang_to_id.values()))
-        spoken = int(languages[session.step(torch.tensor([[start]]))[0, languages].argmax()])
-        session.rewind(0)
-    elif (spoken := config.lang_to_id.get(f"<|{language}|>")) is None:
-        sys.exit(f"The model does not know the language {language!r}. Pass a code such as en.")
-    return [start, spoken, config.task_to_id["transcribe"], config.no_timestamps_token_id]
-
-
 def transcribe(
     session: Any, features: torch.Tensor, config: Any, language: str | None = None
 ) -> list[int]:
     session.encode(features)
-    prompt = opening(session, config, language)
-
-    def choose(logits: torch.Tensor) -> torch.Tensor:
-        logits[config.suppress_tokens or []] = -torch.inf
-        if session.position() == len(prompt):
-            logits[config.begin_suppress_tokens or []] = -torch.inf
-        return logits.argmax()
-
-    return list(recipes.generate(session, prompt, session.capacity() - len(prompt), choose=choose))
+    # `generate` adds the rest of the opening: the language that the model hears, and the task.
+    prompt = [session.start_token()]
+    if language is not None and config.is_multilingual:
+        if (spoken := config.lang_to_id.get(f"<|{language}|>")) is None:
+            sys.exit(f"The model does not know the language {language!r}. Pass a code such as en.")
+        prompt.append(spoken)
+    tokens = list(recipes.generate(session, prompt, session.capacity() - len(prompt)))
+    return tokens[tokens.index(config.no_timestamps_token_id) + 1 :]
 
 
 def main(arguments: list[str] | None = None) -> None:

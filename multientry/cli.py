@@ -4,7 +4,6 @@ import io
 import logging
 import os
 import sys
-import time
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr
@@ -15,7 +14,7 @@ import typer
 from typer import Argument, Option
 
 from multientry.state.errors import Error
-from multientry.terminal import bytes_text, printable
+from multientry.terminal import printable
 
 CHECK_FAILED = 1
 BAD_INPUT = 2
@@ -49,7 +48,14 @@ def _options(
 
 @app.command()
 def export(
-    target: Target,
+    target: Annotated[
+        str,
+        Argument(
+            metavar="MODEL",
+            help="A transformers model, by its name on the Hub or its folder. Or FILE:BUILDER: a "
+            "Python file or module, and in it a Builder or a function that returns one.",
+        ),
+    ],
     output: Annotated[Path, Option("--output", "-o", help="The .pte file to write.")],
     backend: Annotated[
         Literal["xnnpack", "portable"], Option(help="What runs the operators.")
@@ -57,22 +63,59 @@ def export(
     state: Annotated[
         Literal["shared", "caller"], Option(help="Whether the runtime or the caller holds state.")
     ] = "shared",
-    quantize: Annotated[
-        Literal["int8", "int4"] | None, Option(help="Shrink linear layers' weights.")
+    quantize: Annotated[Literal["int8", "int4"] | None, Option(help="Shrink the weights.")] = None,
+    max_length: Annotated[
+        int | None, Option(min=1, help="How many tokens a model's cache holds. By default, 2048.")
+    ] = None,
+    chunk: Annotated[
+        int | None, Option(min=1, help="The most tokens that a model takes in one call.")
+    ] = None,
+    ring: Annotated[
+        bool, Option("--ring", help="Keep only the window of a model's sliding-window layers.")
+    ] = False,
+    calibration: Annotated[
+        Path | None, Option(help="A file of typical text, to quantise a model with less loss.")
     ] = None,
 ) -> None:
-    """Export a builder's methods to one program."""
+    """Export a transformers model, or a builder's methods, to one program."""
     _check_output(output, source=Path(target.rpartition(":")[0]))
-    from multientry.inspection.tables import show_costs
-    from multientry.targets import find_builder
+    from multientry import exporting
 
-    builder = find_builder(target)
-    start = time.perf_counter()
-    program = builder.export(backend, state, quantize=quantize)
-    program.save(output)
-    seconds = time.perf_counter() - start
-    show_costs(program.costs)
-    _say(f"Wrote {output} ({bytes_text(output.stat().st_size)}) in {seconds:.1f} s.")
+    options = {"backend": backend, "state": state, "quantize": quantize}
+    given = {"max_length": max_length, "chunk": chunk, "ring": ring, "calibration": calibration}
+    model_options = {name: value for name, value in given.items() if value}
+    if exporting.names_a_model(target):
+        if not exporting.export_model(target, output, options, model_options):
+            raise _CheckFailed(
+                f"{output} differs from eager PyTorch, so do not use it.",
+                "This is a bug in multientry. Please report it, with the model's name.",
+            )
+    elif model_options:
+        flag = next(iter(model_options)).replace("_", "-")
+        raise Error(f"--{flag} is for a transformers model.", f"Set it in the code of {target}.")
+    else:
+        exporting.export_builder(target, output, options)
+
+
+@app.command()
+def chat(
+    program: Program,
+    system: Annotated[str | None, Option(help="The system prompt.")] = None,
+    max_new_tokens: Annotated[int | None, Option(min=1, help="The longest reply.")] = None,
+    temperature: Annotated[float | None, Option(help="0 picks the likeliest token.")] = None,
+    top_k: Annotated[int | None, Option(help="Sample from this many tokens.")] = None,
+    top_p: Annotated[float | None, Option(help="Sample from this much probability.")] = None,
+    repetition_penalty: Annotated[float | None, Option(help="1 is none.")] = None,
+    seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None,
+) -> None:
+    """Chat with an exported language model. It samples as the model's own settings say."""
+    from multientry.sessions.loading import read_manifest
+
+    read_manifest(program)
+    from multientry.recipes.chat import converse
+
+    settings = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
+    converse(program, system, max_new_tokens, repetition_penalty=repetition_penalty, **settings)
 
 
 @app.command()
@@ -122,7 +165,7 @@ def inspect(
     else:
         show_report(report)
     if report.findings and report.manifest:
-        raise _CheckFailed(f"{program} fails the audit. {report.findings[0]} Export it again.")
+        raise _CheckFailed(f"{program} fails the audit. {report.findings[0]}", "Export it again.")
 
 
 @app.command()

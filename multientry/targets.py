@@ -33,7 +33,7 @@ def find_builder(target: str) -> Builder:
             if others
             else 'Make a Builder at its top level, outside any `if __name__ == "__main__"`.'
         )
-        raise Error(f"{source} has no {name}. {remedy}")
+        raise Error(f"{source} has no {name}.", remedy)
     found = getattr(module, name)
     if callable(found):
         with _users_code(source):

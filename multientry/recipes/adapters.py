@@ -1,95 +1,40 @@
-"""Where the recipes meet transformers: its cache interface, and the models that can use ours."""
+"""Preparing a transformers model, so that it computes in ways that trace."""
 
 import inspect
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from attrs import Factory, frozen
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
+from multientry.recipes import lora
 from multientry.recipes.common import working_copy
 from multientry.state.errors import Error
 
 try:
-    from transformers import PreTrainedModel, cache_utils
+    import transformers as transformers
+    from transformers import PreTrainedModel
     from transformers.pytorch_utils import Conv1D
 except ModuleNotFoundError as error:
     raise Error(
         "This recipe needs transformers.", 'Install it with: pip install "multientry[transformers]"'
     ) from error
 
-BY_HAND = "Declare its state and methods on a Builder instead."
-_PLAIN_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer")
 
-
-@frozen(eq=False)
-class Feed:
-    """One call's tokens: where they start, the rows they go to, and what the layers wrote.
-
-    With `whole`, the model is shown every row, and its mask hides the empty ones. Without, it is
-    shown a cache that ends at the last token.
-    """
-
-    start: int
-    index: torch.Tensor
-    whole: bool
-    written: list[torch.Tensor] = Factory(list)
-
-
-class _Layer(cache_utils.DynamicLayer):
-    """Shows a layer's rows to the model for the length of one call.
-
-    A layer with a sliding window keeps every row too: the model's mask hides the old ones, and
-    any earlier position can be returned to.
-    """
-
-    def __init__(self, rows: Any, feed: Feed) -> None:
-        super().__init__()
-        self.keys, self.values, self.is_initialized = rows.keys, rows.values, True
-        self._feed, self._length = feed, feed.start
-
-    def update(self, keys: Any, values: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        self.keys.index_copy_(2, self._feed.index, keys)
-        self.values.index_copy_(2, self._feed.index, values)
-        self._feed.written.extend((keys, values))
-        self._length += keys.shape[2]
-        if self._feed.whole:
-            return self.keys, self.values
-        return self.keys.narrow(2, 0, self._length), self.values.narrow(2, 0, self._length)
-
-    def get_seq_length(self) -> int:
-        return self._length
-
-    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        return self.keys.shape[2] if self._feed.whole else self._length + query_length, 0
-
-
-def as_cache(layers: Any, feed: Feed) -> Any:
-    """A transformers cache over our rows, which are keyed by layer number."""
-    cache = cache_utils.DynamicCache()
-    cache.layers = [
-        _Layer(layers[name], feed) if name in layers else cache_utils.DummyLayer()
-        for name in map(str, range(max(map(int, layers)) + 1))
-    ]
-    return cache
-
-
-def paired(own: Any, cross: Any) -> Any:
-    return cache_utils.EncoderDecoderCache(own, cross)
-
-
-def empty_cache() -> Any:
-    return cache_utils.DynamicCache()
-
-
-def prepared(model: Any, max_length: int) -> Any:
-    """A working copy of the model, set to compute in ways that trace."""
+def prepared(model: Any, max_length: int, *, merge_lora: bool = True) -> Any:
+    """A working copy of the model."""
+    model = lora.base_model(model)
     if not isinstance(model, PreTrainedModel):
         raise Error(
             f"This recipe takes a transformers model, and got a {type(model).__name__}.",
             "Load one with from_pretrained, or declare your own model's methods on a Builder.",
         )
     model = working_copy(model)
+    if merge_lora:
+        lora.merge(model)
     for module in model.modules():
         if isinstance(module, PreTrainedModel):
             # Every model has eager attention, and it alone never branches on the length.
@@ -104,6 +49,85 @@ def prepared(model: Any, max_length: int) -> Any:
         if hasattr(module, "rope_type") and hasattr(module, "original_max_seq_len"):
             _fix_frequencies(name, module, max_length)
     return model
+
+
+def accepted(model: Any, **options: Any) -> dict[str, Any]:
+    """Those options that the model's forward names."""
+    parameters = inspect.signature(model.forward).parameters
+    return {name: value for name, value in options.items() if name in parameters}
+
+
+def position_limit(model: Any) -> int | None:
+    config = model.config.get_text_config(decoder=True)
+    names = ("max_position_embeddings", "max_target_positions", "max_seq_len")
+    return next((getattr(config, name) for name in names if hasattr(config, name)), None)
+
+
+@torch.no_grad()
+def has_any_position(model: Any) -> bool:
+    """False if positions come from a table, or rotary frequencies hold only up to a length."""
+    if any(hasattr(module, "frequencies_fixed_for") for module in model.modules()):
+        return False
+    token = torch.zeros(1, 1, dtype=torch.long)
+    try:
+        model(input_ids=token, use_cache=False, **accepted(model, position_ids=token + 2**30))
+    except (IndexError, RuntimeError):
+        return False
+    return True
+
+
+@contextmanager
+def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    """Gives a module of the working copy another `forward` for a while."""
+    before = {key: value for key, value in vars(module).items() if key == "forward"}
+    vars(module)["forward"] = forward
+    try:
+        yield
+    finally:
+        del vars(module)["forward"]
+        vars(module).update(before)
+
+
+def step_limits(model: nn.Module) -> Any:
+    """A state-space layer clamps its time steps on a sequence, but forgets to on one token.
+
+    In this context it does. Such a layer calls softplus for its time steps alone.
+    """
+    hooks = ExitStack()
+    for module in model.modules():
+        low, high = getattr(module, "time_step_limit", None) or (0, math.inf)
+        if (low, high) != (0, math.inf):
+            hooks.enter_context(replaced_forward(module, _clamped(module.forward, low, high)))
+    return hooks
+
+
+def _clamped(forward: Callable[..., Any], low: float, high: float) -> Callable[..., Any]:
+    def clamped(*args: Any, **kwargs: Any) -> Any:
+        with _ClampedSoftplus(low, high):
+            return forward(*args, **kwargs)
+
+    return clamped
+
+
+class _ClampedSoftplus(TorchFunctionMode):
+    def __init__(self, low: float, high: float) -> None:
+        super().__init__()
+        self.limits = low, high
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        return result.clamp(*self.limits) if func is nn.functional.softplus else result
+
+
+class CopyOnWrite(TorchFunctionMode):
+    """Some models rescale their weights on the first call, and the user's model shares those."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        is_in_place = name.endswith("_") and not name.endswith("__")
+        if is_in_place and args and isinstance(args[0], nn.Parameter):
+            args[0].data = args[0].data.clone()
+        return func(*args, **kwargs or {})
 
 
 def _as_linear(layer: Any) -> nn.Linear:
@@ -136,45 +160,4 @@ def _fix_frequencies(name: str, rotary: Any, max_length: int) -> None:
         prefix = f"{layer_type}_" if by_layer else ""
         setattr(rotary, f"{prefix}inv_freq", getattr(rotary, f"{prefix}original_inv_freq").clone())
         rotary.rope_type = rotary.rope_type | {layer_type: "default"} if by_layer else "default"
-
-
-@torch.no_grad()
-def first_cache(model: Any, **inputs: Any) -> Any:
-    """The cache that the model makes for itself, which shows what it keeps and in what shapes."""
-    name = type(model).__name__
-    try:
-        result = model(**inputs, use_cache=True)
-    except Exception as error:
-        raise Error(f"{name} does not run with its own cache: {error!r}\n{BY_HAND}") from error
-    if "logits" not in result:
-        raise Error(f"{name} gives no logits.", "Load the class of this model that has `generate`.")
-    return result.get("cache")
-
-
-def plain_layers(model: Any, cache: Any) -> list[Any]:
-    """The layers of a cache that the model filled, if they hold keys and values alone."""
-    name = type(model).__name__
-    if type(cache) is not cache_utils.DynamicCache:
-        kind = "no transformers cache" if cache is None else f"a {type(cache).__name__}"
-        raise Error(f"{name} keeps {kind}, and the recipe needs keys and values. {BY_HAND}")
-    for number, layer in enumerate(cache.layers):
-        if type(layer).__name__ not in _PLAIN_LAYERS:
-            raise Error(
-                f"Layer {number} of {name} keeps a {type(layer).__name__}: recurrent or "
-                f"compressed state, which cannot be rewound as keys and values can. {BY_HAND}"
-            )
-    if all(getattr(layer, "keys", None) is None for layer in cache.layers):
-        raise Error(f"{name} writes no keys and values to its cache. {BY_HAND}")
-    return list(cache.layers)
-
-
-def accepted(model: Any, **options: Any) -> dict[str, Any]:
-    """Those options that the model's forward names."""
-    parameters = inspect.signature(model.forward).parameters
-    return {name: value for name, value in options.items() if name in parameters}
-
-
-def stop_tokens(model: Any) -> list[int]:
-    config = getattr(model, "generation_config", None) or model.config
-    tokens = getattr(config, "eos_token_id", None)
-    return [] if tokens is None else torch.as_tensor(tokens).flatten().tolist()
+        rotary.frequencies_fixed_for = max_length

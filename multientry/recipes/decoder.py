@@ -1,146 +1,116 @@
-"""The recipe for decoder-only language models."""
+"""A transformers decoder over a cache of a fixed size, with the methods of the exported program."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
-from multientry.builder import Builder
-from multientry.recipes import adapters
-from multientry.recipes.common import agree, check_sizes, varying
-from multientry.recipes.kv_cache import KVCache
-from multientry.state import limits
-from multientry.state.errors import Error
-
-
-def causal_lm(model: Any, max_length: int, *, chunk: int = 128) -> Builder:
-    """A builder for a transformers decoder, over one cache of `max_length` tokens.
-
-    `prefill(tokens)` takes (1, n) token ids, with n up to `chunk`, and `step(token)` takes
-    (1, 1). Both return the last position's logits, (1, vocabulary), computed in float32.
-
-        recipes.causal_lm(model, max_length=2048).export().save("chat.pte")
-    """
-    check_sizes(max_length=max_length, chunk=chunk)
-    model = adapters.prepared(model, max_length)
-    if model.config.is_encoder_decoder:
-        raise Error(f"{type(model).__name__} has an encoder.", "Use recipes.encoder_decoder.")
-    cache = adapters.first_cache(model, input_ids=torch.zeros(1, 1, dtype=torch.long))
-    decoder = Decoder(model, adapters.plain_layers(model, cache), max_length)
-    decoder.rehearse(lambda tokens: model(input_ids=tokens, use_cache=False).logits)
-    return decoder.builder(chunk)
+from multientry.recipes import adapters, mixers
+from multientry.recipes.control import repeat
+from multientry.recipes.kv_cache import Feed, KVCache, require
+from multientry.recipes.own_cache import OwnCache
 
 
 class Decoder(nn.Module):
-    """A transformers model and its cache, with the methods of the exported program."""
+    """The rehearsal chooses `whole`, `tells_positions` and `mixers`, by what makes a model right.
 
-    def __init__(self, model: Any, layers: list[Any], max_length: int) -> None:
+    `mixers` is None if the whole model must run a token at a time.
+    """
+
+    def __init__(self, model: Any, own: OwnCache, cache: KVCache) -> None:
         super().__init__()
-        held = [layer for layer in layers if getattr(layer, "keys", None) is not None]
-        row = sum(layer.keys[:, :, 0].nbytes + layer.values[:, :, 0].nbytes for layer in held)
-        if row * max_length > limits.STATE_BYTES:
-            raise Error(
-                f"A cache of {max_length} tokens would pass the limit of {limits.STATE_BYTES} "
-                "bytes of state.",
-                f"Pass max_length={limits.STATE_BYTES // row} or less.",
-            )
-        self.model = model
-        self.cache = KVCache(layers, max_length)
+        self.model, self.own, self.cache = model, own, cache
         self.vocabulary = self.embedding().weight.shape[0]
-        self.whole = True
+        self.whole = self.tells_positions = True
+        self.mixers: tuple[mixers.Mixer, ...] | None = ()
+        self.logits_width = self.vocabulary
 
     def prefill(self, tokens: torch.Tensor) -> torch.Tensor:
+        """Appends (1, n) token ids, and returns the logits of the last position."""
         check_tokens(tokens, self.vocabulary)
-        count = tokens.shape[1]
-        start = self.cache.claim(count)
-        feed = adapters.Feed(start, torch.arange(count) + self.cache.position, self.whole)
-        logits = self.logits(tokens, adapters.as_cache(self.cache.layers, feed))
-        self.cache.advance(count, feed.written)
-        return logits
+        return self.append("input_ids", tokens)[:, -1]
 
     def step(self, token: torch.Tensor) -> torch.Tensor:
+        """Appends a (1, 1) token id, and returns its logits."""
         return self.prefill(token)
 
+    def prefill_all(self, tokens: torch.Tensor) -> torch.Tensor:
+        """Appends (1, n) token ids, and returns the logits of every position."""
+        check_tokens(tokens, self.vocabulary)
+        return self.append("input_ids", tokens, keeps_all=True)
+
+    def forward(self, tokens: torch.Tensor, start: torch.Tensor) -> torch.Tensor:
+        """For the LLM runner: goes to position `start`, and appends. At 0 it sets all state."""
+        check_tokens(tokens, self.vocabulary)
+        return self.append_at(start, "input_ids", tokens)
+
     def position(self) -> Any:
+        """How many tokens the cache holds."""
         return self.cache.position.item()
 
     def rewind(self, position: int) -> None:
-        self.cache.rewind(position)
+        """Forgets the tokens from `position` on."""
+        self.cache.rewind(torch.full((), position))
 
     def reset(self) -> None:
-        self.cache.rewind(0)
+        """Forgets all tokens."""
+        self.cache.go_back(torch.tensor(0))
 
     def embedding(self) -> Any:
         return self.model.get_input_embeddings()
 
-    def logits(self, tokens: torch.Tensor, cache: Any) -> torch.Tensor:
-        options = adapters.accepted(self.model, logits_to_keep=1)
-        return self.model(input_ids=tokens, cache=cache, use_cache=True, **options).logits[:, -1]
+    def append_at(self, start: torch.Tensor, name: str, inputs: torch.Tensor) -> torch.Tensor:
+        self.cache.seek(start[0])
+        # This branch gives one token a graph of its own, with fixed sizes, as fast as `step`.
+        if inputs.shape[1] == 1:
+            return self.append(name, inputs[:, :1])[:, -1]
+        return self.append(name, inputs)[:, -1]
 
-    def builder(self, chunk: int) -> Builder:
-        for tensor in self.cache.buffers():
-            tensor.zero_()
-        chunk = min(chunk, self.cache.capacity)
-        token = torch.zeros(1, 1, dtype=torch.long)
-        builder = Builder(self)
-        builder.share("cache")
-        builder.method(self.prefill, **varying(token, 1, chunk))
-        builder.method(self.step, example=(token,))
-        builder.method(self.position)
-        builder.method(self.rewind, example=(0,))
-        builder.method(self.reset)
-        builder.constant("capacity", self.cache.capacity)
-        builder.constant("chunk", chunk)
-        builder.constant("stop_tokens", adapters.stop_tokens(self.model))
-        return builder
+    def append(self, name: str, inputs: torch.Tensor, keeps_all: bool = False) -> torch.Tensor:
+        """Feeds the model's argument `name`. The logits are (batch, positions, vocabulary)."""
+        count = inputs.shape[1]
+        start = self.cache.check_room(self.cache.position, count)
+        if self.mixers is not None or count == 1:
+            return self._append(start, name, inputs, keeps_all)
+        logits = torch.zeros(1, count if keeps_all else 1, self.logits_width)
 
-    @torch.no_grad()
-    def rehearse(self, uncached: Callable[[torch.Tensor], torch.Tensor]) -> None:
-        """Refuses a model that is wrong over this cache, at its start or at its end.
+        def turn(time: torch.Tensor) -> None:
+            start = self.cache.position.item()
+            one = self._append(start, name, inputs.index_select(1, time), False)
+            logits.index_copy_(1, time, one) if keeps_all else logits.copy_(one)
 
-        Most models can be shown the whole cache. A few take its size for the position, and
-        nothing says which, so the model is tried both ways.
-        """
-        name, capacity = type(self.model).__name__, self.cache.capacity
-        tokens = (torch.arange(min(6, capacity))[None] * 7 + 5) % self.vocabulary
-        pieces = [piece for piece in tokens.tensor_split([3, 4], dim=1) if piece.numel()]
-        cause = "it gives other logits than without one, so it is not causal or keeps more state"
-        for whole in (True, False):
-            self.whole = whole
-            try:
-                self.cache.position.fill_(capacity - 1)
-                self.step(tokens[:, :1])
-                self.rewind(0)
-                logits = [self.prefill(piece) for piece in pieces]
-                if agree(logits[-1], uncached(tokens)[:, -1]):
-                    return
-            except Exception as error:
-                cause = repr(error)
-                limit = _positions(self.model)
-                if limit is not None and capacity > limit:
-                    raise Error(
-                        f"{name} has positions for {limit} tokens, and max_length is {capacity}.",
-                        f"Pass max_length={limit} or less.",
-                    ) from error
-        raise Error(
-            f"{name} cannot use a cache of {capacity} keys and values: {cause}.",
-            f"If it has fewer positions, pass a smaller max_length. Otherwise: {adapters.BY_HAND}",
+        repeat(count, turn)
+        return logits
+
+    def _append(self, start: Any, name: str, inputs: torch.Tensor, keeps_all: bool) -> torch.Tensor:
+        cache, count = self.cache, inputs.shape[1]
+        positions = torch.arange(count) + cache.position
+        feed = Feed(start, positions, cache.capacity, self.whole, cache.rings)
+        logits = self.run(
+            feed, positions[None], logits_to_keep=0 if keeps_all else 1, **{name: inputs}
         )
+        cache.advance(count, feed.written)
+        return logits
+
+    def run(self, feed: Feed, positions: torch.Tensor, logits_to_keep: Any, **inputs: Any) -> Any:
+        """Calls the model once, over our rows and our recurrent state."""
+        model, shown = self.model, self.own.over(self.cache.layers, feed)
+        inputs |= adapters.accepted(model, logits_to_keep=logits_to_keep)
+        inputs |= adapters.accepted(model, position_ids=positions) if self.tells_positions else {}
+        with (
+            self.own.lending(model, shown, self.cache.recurrent) as save,
+            adapters.step_limits(model),
+            mixers.by_token(model, self.mixers or (), save),
+        ):
+            return self.call_model(shown, **inputs)
+
+    def call_model(self, cache: Any, **inputs: Any) -> torch.Tensor:
+        return self.model(**inputs, **{self.own.argument: cache}, use_cache=True).logits
 
 
 def check_tokens(tokens: torch.Tensor, vocabulary: int) -> None:
-    outside: Any = ((tokens < 0) | (tokens >= vocabulary)).sum().item()
-    torch._check(
-        outside == 0,
-        lambda: (
-            f"A token id is outside the vocabulary, which goes from 0 to {vocabulary - 1}. "
-            "Use the model's own tokenizer."
-        ),
+    require(
+        (tokens >= 0) & (tokens < vocabulary),
+        f"A token id is outside the vocabulary, which goes from 0 to {vocabulary - 1}. "
+        "Use the model's own tokenizer.",
     )
-
-
-def _positions(model: Any) -> int | None:
-    config = model.config.get_text_config(decoder=True)
-    names = ("max_position_embeddings", "max_target_positions", "max_seq_len")
-    return next((getattr(config, name) for name in names if hasattr(config, name)), None)

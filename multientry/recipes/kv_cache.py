@@ -1,33 +1,83 @@
-"""The state of a decoder: keys and values of a fixed capacity, and one position."""
+"""The state of a decoder: keys and values of a fixed capacity, recurrent state, and a position."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
+from attrs import Factory, define, frozen
 from torch import nn
+
+from multientry.recipes.control import when
+
+# The LLM runner and the phone bindings count positions in 32 bits.
+UNLIMITED = 2**31 - 1
 
 
 class Rows(nn.Module):
-    """One attention layer's keys and values, each (1, heads, capacity, width)."""
+    """One attention layer's keys and values, each (batch, heads, length, width)."""
 
     keys: torch.Tensor
     values: torch.Tensor
 
-    def __init__(self, keys: torch.Tensor, values: torch.Tensor, capacity: int) -> None:
+    def __init__(self, shapes: Iterable[torch.Size], length: int) -> None:
         super().__init__()
-        for name, like in (("keys", keys), ("values", values)):
-            self.register_buffer(name, like.new_zeros(1, like.shape[1], capacity, like.shape[3]))
+        for name, (batch, heads, _, width) in zip(("keys", "values"), shapes, strict=True):
+            self.register_buffer(name, torch.zeros(batch, heads, length, width))
 
 
-def rows_like(layers: Iterable[Any], capacity: int) -> Any:
-    """Empty rows for those layers of a transformers cache that hold any, by layer number."""
-    return nn.ModuleDict(
-        {
-            str(number): Rows(layer.keys, layer.values, capacity)
-            for number, layer in enumerate(layers)
-            if getattr(layer, "keys", None) is not None
-        }
-    )
+@frozen(eq=False)
+class Feed:
+    """One call's tokens: where they start, each one's position, and what the layers wrote.
+
+    With `whole`, the model is shown all `length` rows, and its mask hides the empty ones. Without,
+    it is shown a cache that ends at the last token. The layers in `rings` have fewer rows, and
+    position p is in row p modulo that number.
+    """
+
+    start: int
+    positions: torch.Tensor
+    length: int
+    whole: bool = True
+    rings: Mapping[str, int] = Factory(dict)
+    written: list[torch.Tensor] = Factory(list)
+
+    def layer(self, number: str, rows: Any) -> "ShownLayer":
+        return ShownLayer(self, rows, self.rings.get(number), self.start)
+
+
+@define(eq=False)
+class ShownLayer:
+    """The methods that transformers calls on a layer of its cache, for the length of one call."""
+
+    feed: Feed
+    rows: Any
+    ring: int | None
+    filled: int
+
+    def update(self, keys: Any, values: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        feed, rows = self.feed, self.rows
+        index = feed.positions % self.ring if self.ring else feed.positions
+        for target, new in ((rows.keys, keys), (rows.values, values)):
+            if index.dim() == 1:
+                target.index_copy_(2, index, new)
+            else:
+                target[torch.arange(len(index))[:, None], :, index] = new.transpose(1, 2)
+        feed.written.extend((keys, values))
+        self.filled += keys.shape[2]
+        if feed.whole:
+            return rows.keys, rows.values
+        return rows.keys.narrow(2, 0, self.filled), rows.values.narrow(2, 0, self.filled)
+
+    def get_seq_length(self) -> int:
+        return self.filled
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, Any]:
+        """The number of rows, and what to add to a row's number to get its position."""
+        if self.ring:
+            # A row that is still empty keeps its own number, so it is masked as the future is.
+            behind = (self.feed.positions[-1] - torch.arange(self.ring)).clamp(min=0)
+            return self.ring, behind - behind % self.ring
+        return self.feed.length if self.feed.whole else self.filled + query_length, 0
 
 
 class KVCache(nn.Module):
@@ -40,23 +90,44 @@ class KVCache(nn.Module):
 
     position: torch.Tensor
     spoiled: torch.Tensor
+    # With rings: the furthest position of this conversation, which says what was written over.
+    furthest: torch.Tensor
     # An encoder-decoder adds the rows that it attends across to, and how many are filled.
     cross: Any
     input_length: torch.Tensor
 
-    def __init__(self, layers: Iterable[Any], capacity: int) -> None:
+    def __init__(self, own: Any, capacity: int, rings: Mapping[str, int], reach_back: int) -> None:
+        """`own` is the model's `OwnCache`. A full ring can be rewound by `reach_back` tokens."""
         super().__init__()
-        self.capacity = capacity
-        self.layers = rows_like(layers, capacity)
+        self.capacity, self.rings, self.reach_back = capacity, rings, reach_back
+        self.layers = nn.ModuleDict(
+            {key: Rows(shapes, rings.get(key, capacity)) for key, shapes in own.rows.items()}
+        )
         self.register_buffer("position", torch.tensor(0))
         self.register_buffer("spoiled", torch.tensor(0))
+        if rings:
+            self.register_buffer("furthest", torch.tensor(0))
+        self.initial = {each.name: each.initial for each in own.recurrent}
+        self.recurrent = nn.Module()
+        for each in own.recurrent:
+            initial = torch.full(each.shape, each.initial, dtype=each.dtype)
+            self.recurrent.register_buffer(each.name, initial)
 
-    def claim(self, count: int) -> int:
-        """The position of the next token, given that `count` more must fit."""
-        start: Any = self.position.item()
+    def clear(self) -> None:
+        for tensor in self.buffers():
+            tensor.zero_()
+        self.restart_recurrent()
+
+    def restart_recurrent(self) -> None:
+        for name, tensor in self.recurrent.named_buffers():
+            tensor.fill_(self.initial[name])
+
+    def check_room(self, position: torch.Tensor, count: Any) -> int:
+        """The position as a number, given that `count` more tokens must fit."""
+        start: Any = position.item()
         torch._check(start >= 0, lambda: "The cache's position is negative. Call reset.")
         torch._check(
-            start + count <= self.capacity,
+            start <= self.capacity - count,
             lambda: (
                 f"The cache is full: these tokens would pass its capacity of {self.capacity}. "
                 "Call reset or rewind, or export with a larger max_length."
@@ -64,28 +135,72 @@ class KVCache(nn.Module):
         )
         return start
 
-    def advance(self, count: int, written: list[torch.Tensor]) -> None:
+    def advance(self, count: Any, written: list[torch.Tensor]) -> None:
         """Moves past `count` tokens, whose keys and values were `written`."""
+        self.position.add_(count)
+        if self.rings:
+            self.furthest.copy_(torch.maximum(self.furthest, self.position))
+        if written:
+            self.note_spoiled(written, self.position)
+
+    def note_spoiled(self, written: list[torch.Tensor], end: torch.Tensor) -> None:
         # Squares also catch a key so large that its score would overflow.
         widths = {rows.shape[3] for rows in written}
         groups = [torch.cat([r for r in written if r.shape[3] == w], 1) for w in sorted(widths)]
         energy = torch.stack([(group * group).sum() for group in groups]).sum()
-        self.position.add_(count)
-        reach = torch.maximum(self.spoiled, self.position)
+        reach = torch.maximum(self.spoiled, end)
         self.spoiled.copy_(torch.where(energy < torch.inf, self.spoiled, reach))
 
-    def rewind(self, position: int) -> None:
-        current: Any = self.position.item()
-        torch._check(position >= 0, lambda: "rewind got a negative position. Count from 0.")
-        torch._check(
-            position <= current,
-            lambda: "rewind cannot go forward. Pass a position from 0 up to position().",
+    def seek(self, position: torch.Tensor) -> None:
+        """Like `rewind`, but at 0 it trusts nothing in memory, which may never have been set."""
+        self.check_rewind(position)
+        self.spoiled.copy_(torch.where(position == 0, self.capacity, self.spoiled))
+        self.go_back(position)
+
+    def rewind(self, position: torch.Tensor) -> None:
+        self.check_rewind(position)
+        self.go_back(position)
+
+    def check_rewind(self, position: torch.Tensor) -> None:
+        require(position >= 0, "rewind got a negative position. Count from 0.")
+        require(
+            (position == 0) | (position <= self.position),
+            "rewind cannot go forward. Pass a position from 0 up to position().",
         )
-        self.position.fill_(position)
-        stale: Any = (self.spoiled - self.position).clamp(0, self.capacity).item()
-        torch._check(stale >= 0)
-        torch._check(stale <= self.capacity)
-        index = torch.arange(stale) + self.position
-        for rows in self.layers.buffers():
-            rows.index_copy_(2, index, rows.new_zeros(1, rows.shape[1], stale, rows.shape[3]))
-        self.spoiled.copy_(torch.minimum(self.spoiled, self.position))
+        snapshots = "Take a snapshot at the point to return to and restore it, or call reset."
+        if self.initial:
+            require(
+                (position == 0) | (position == self.position),
+                f"This model's recurrent state cannot go back to an earlier token. {snapshots}",
+            )
+        elif self.rings:
+            is_intact = self.furthest <= min(self.rings.values())
+            require(
+                (position == 0) | is_intact | (position >= self.furthest - self.reach_back),
+                f"The ring has been written over: it can go back {self.reach_back} tokens from "
+                f"the furthest position. {snapshots}",
+            )
+
+    def go_back(self, position: torch.Tensor) -> None:
+        self.position.copy_(position)
+        for length in sorted({rows.shape[2] for rows in self.layers.buffers()}):
+            stale: Any = (self.spoiled - position).clamp(0, length).item()
+            torch._check(stale >= 0)
+            torch._check(stale <= length)
+            index = (torch.arange(stale) + position) % length
+            for rows in self.layers.buffers():
+                if rows.shape[2] == length:
+                    rows.index_copy_(
+                        2, index, rows.new_zeros(1, rows.shape[1], stale, rows.shape[3])
+                    )
+        self.spoiled.copy_(torch.minimum(self.spoiled, position))
+        if self.rings:
+            self.furthest.copy_(torch.where(position == 0, 0, self.furthest))
+        if self.initial:
+            when(position == 0, self.restart_recurrent)
+
+
+def require(facts: torch.Tensor, message: str) -> None:
+    """Refuses the call unless all of the facts hold."""
+    faults: Any = (~facts).sum().item()
+    torch._check(faults == 0, lambda: message)

@@ -1,14 +1,21 @@
 """The recipe for encoder-decoder models."""
 
+import bisect
+from contextlib import ExitStack
 from typing import Any
 
 import torch
+from torch import nn
 
 from multientry.builder import Builder
-from multientry.recipes import adapters
+from multientry.recipes import adapters, methods, own_cache
+from multientry.recipes.adapters import transformers
 from multientry.recipes.common import check_sizes, varying
 from multientry.recipes.decoder import Decoder, check_tokens
-from multientry.recipes.kv_cache import rows_like
+from multientry.recipes.kv_cache import Feed, KVCache, Rows, require
+from multientry.recipes.language import check_size
+from multientry.recipes.notes import note
+from multientry.recipes.rehearsal import rehearse
 from multientry.state.errors import Error
 
 
@@ -23,8 +30,8 @@ def encoder_decoder(
     """A builder for a transformers encoder-decoder: `encode(inputs)`, then causal_lm's methods.
 
     `encode` fills the cross-attention cache and puts the decoder at position 0. It takes (1, n)
-    token ids, with n up to `max_input_length`. A model of sound or pictures takes features of
-    one shape instead: that of `example`, or the one that its config fixes.
+    token ids or samples, with n up to `max_input_length`. Other features have the shape of
+    `example`, or the one that the config fixes. Sound may be shorter, if the encoder takes that.
 
         recipes.encoder_decoder(model, max_length=256).export().save("translate.pte")
     """
@@ -36,22 +43,26 @@ def encoder_decoder(
     token = torch.zeros(1, 1, dtype=torch.long)
     with torch.no_grad():
         encoded = _encode_longest(model, inputs)
-        cache = adapters.first_cache(model, encoder_outputs=encoded, decoder_input_ids=token)
-        pair = EncoderDecoder(model, cache, max_length, encoded, inputs)
-        # A short text leaves padding in the cache, which the rehearsal must see hidden.
-        if pair.reads_text:
-            encoded = model.get_encoder()(inputs[:, :5])
+        first = own_cache.first_call(model, encoder_outputs=encoded, decoder_input_ids=token)
+        pair = EncoderDecoder(model, first.get("cache"), max_length, encoded, inputs)
+        shortest = 1 if pair.reads_text else _shortest_sound(model, inputs)
+        pair.is_padded = pair.reads_text or shortest < inputs.shape[1]
+        # A short input leaves padding in the cache, which the rehearsal must see hidden.
+        if pair.is_padded:
+            length = 5 if pair.reads_text else (shortest + inputs.shape[1]) // 2
+            encoded = model.get_encoder()(inputs[:, :length])
         pair.remember(encoded)
-        pair.rehearse(
+        rehearse(
+            pair,
             lambda tokens: (
                 model(encoder_outputs=encoded, decoder_input_ids=tokens, use_cache=False).logits
-            )
+            ),
         )
-    builder = pair.builder(chunk)
+    builder = methods.declared(pair, min(chunk, max_length))
     if pair.reads_text:
         builder.method(pair.encode, **varying(inputs, 1, max_input_length))
     else:
-        builder.method(pair.encode, example=(inputs,))
+        builder.method(pair.encode, **_from_length(inputs, shortest))
     start = getattr(model.generation_config, "decoder_start_token_id", None)
     if isinstance(start, int):
         builder.constant("start_token", start)
@@ -62,16 +73,20 @@ class EncoderDecoder(Decoder):
     """A decoder whose cache also holds the keys and values of one encoded input."""
 
     def __init__(self, model: Any, cache: Any, max_length: int, encoded: Any, inputs: Any) -> None:
-        own = adapters.plain_layers(model, getattr(cache, "self_attention_cache", cache))
-        cross = adapters.plain_layers(model, getattr(cache, "cross_attention_cache", None))
-        super().__init__(model, own, max_length)
-        self.reads_text = not inputs.is_floating_point()
+        own = own_cache.of_attention(model, getattr(cache, "self_attention_cache", None))
+        check_size(own, max_length, ())
+        super().__init__(model, own, KVCache(own, max_length, {}, 0))
+        self.across = own_cache.of_attention(model, cache.cross_attention_cache)
+        self.reads_text = self.is_padded = not inputs.is_floating_point()
         self.output_type = type(encoded)
         self.encoded_shape = encoded[0].shape
-        self.cache.cross = rows_like(cross, self.encoded_shape[1])
+        self.cache.cross = nn.ModuleDict(
+            {key: Rows(shapes, self.encoded_shape[1]) for key, shapes in self.across.rows.items()}
+        )
         self.cache.register_buffer("input_length", torch.tensor(0))
 
     def encode(self, inputs: torch.Tensor) -> None:
+        """Takes a new input, and puts the decoder at position 0."""
         encoder = self.model.get_encoder()
         if self.reads_text:
             check_tokens(inputs, encoder.get_input_embeddings().weight.shape[0])
@@ -80,11 +95,11 @@ class EncoderDecoder(Decoder):
     def remember(self, encoded: Any) -> None:
         # Only the decoder knows its projections, so it runs on one token. Export keeps just the
         # part of that run which the cross-attention rows depend on.
-        cross = adapters.empty_cache()
+        cross = transformers.DynamicCache()
         self.model(
             encoder_outputs=encoded,
             decoder_input_ids=torch.zeros(1, 1, dtype=torch.long),
-            cache=adapters.paired(adapters.empty_cache(), cross),
+            cache=transformers.EncoderDecoderCache(transformers.DynamicCache(), cross),
             use_cache=True,
         )
         length = encoded[0].shape[1]
@@ -95,37 +110,43 @@ class EncoderDecoder(Decoder):
             rows.keys.copy_(torch.constant_pad_nd(layer.keys, padding))
             rows.values.copy_(torch.constant_pad_nd(layer.values, padding))
         self.cache.input_length.fill_(length)
-        self.cache.rewind(0)
+        self.cache.go_back(torch.tensor(0))
 
     def prefill(self, tokens: torch.Tensor) -> torch.Tensor:
-        torch._check(
-            self.cache.input_length.item() > 0,
-            lambda: "There is no input to decode. Call encode first.",
-        )
+        """Appends (1, n) token ids, and returns the logits of the last position."""
+        require(self.cache.input_length > 0, "There is no input to decode. Call encode first.")
         return super().prefill(tokens)
 
     def reset(self) -> None:
+        """Forgets all tokens, and the input."""
         super().reset()
         self.cache.input_length.zero_()
 
     def embedding(self) -> Any:
         return self.model.get_decoder().get_input_embeddings()
 
-    def logits(self, tokens: torch.Tensor, cache: Any) -> torch.Tensor:
-        capacity = self.encoded_shape[1]
-        cross = adapters.as_cache(self.cache.cross, adapters.Feed(capacity, torch.arange(0), True))
-        options = adapters.accepted(self.model, logits_to_keep=1)
-        if self.reads_text:
-            options["attention_mask"] = torch.arange(capacity)[None] < self.cache.input_length
-        result = self.model(
+    def call_model(self, cache: Any, **inputs: Any) -> torch.Tensor:
+        capacity, inputs["decoder_input_ids"] = self.encoded_shape[1], inputs.pop("input_ids")
+        inputs.pop("position_ids", None)
+        cross = self.across.over(self.cache.cross, Feed(capacity, torch.arange(0), capacity))
+        is_filled = torch.arange(capacity)[None] < self.cache.input_length
+
+        def hide_padding(_decoder: Any, args: Any, kwargs: Any) -> Any:
+            return args, kwargs | {"encoder_attention_mask": is_filled}
+
+        with ExitStack() as hooks:
+            if self.reads_text:
+                inputs["attention_mask"] = is_filled
+            elif self.is_padded:
+                # The model's own mask is over samples, and each model shortens it in its own way.
+                decoder = self.model.get_decoder()
+                hooks.enter_context(
+                    decoder.register_forward_pre_hook(hide_padding, with_kwargs=True)
+                )
             # With its cache filled, the decoder reads only the shape of the encoder's output.
-            encoder_outputs=self.output_type(last_hidden_state=torch.zeros(self.encoded_shape)),
-            decoder_input_ids=tokens,
-            cache=adapters.paired(cache, cross),
-            use_cache=True,
-            **options,
-        )
-        return result.logits[:, -1]
+            encoded = self.output_type(last_hidden_state=torch.zeros(self.encoded_shape))
+            both = transformers.EncoderDecoderCache(cache, cross)
+            return super().call_model(both, encoder_outputs=encoded, **inputs)
 
 
 def _longest_input(model: Any, max_input_length: int, example: Any) -> torch.Tensor:
@@ -134,6 +155,8 @@ def _longest_input(model: Any, max_input_length: int, example: Any) -> torch.Ten
         if example is not None:
             raise Error(f"{name} reads token ids, so it takes no example.", "Set max_input_length.")
         return (torch.arange(max_input_length)[None] % 3) + 3
+    if example is None and model.main_input_name == "input_values":
+        return torch.linspace(0, max_input_length, max_input_length).sin()[None]
     if example is None and hasattr(config, "num_mel_bins"):
         # Such encoders halve the frame rate, and take only a full window of frames.
         return torch.zeros(1, config.num_mel_bins, 2 * config.max_source_positions)
@@ -149,8 +172,45 @@ def _encode_longest(model: Any, inputs: torch.Tensor) -> Any:
     try:
         return model.get_encoder()(inputs)
     except (IndexError, RuntimeError, ValueError) as error:
-        remedy = "another example" if inputs.is_floating_point() else "a smaller max_input_length"
+        remedy = "a smaller max_input_length"
+        if inputs.is_floating_point():
+            remedy = "another example, or a max_input_length that counts samples"
         raise Error(
             f"The encoder of {type(model).__name__} cannot take an input of shape "
-            f"{tuple(inputs.shape)}: {error}\nPass {remedy}."
+            f"{tuple(inputs.shape)}: {error}",
+            f"Pass {remedy}.",
         ) from error
+
+
+def _shortest_sound(model: Any, inputs: torch.Tensor) -> int:
+    """The least length along the second dimension that `encode` will take."""
+    encoder, longest = model.get_encoder(), inputs.shape[1]
+
+    def takes(length: int) -> bool:
+        try:
+            return encoder(inputs[:, :length])[0].numel() > 0
+        except (IndexError, RuntimeError, ValueError):
+            return False
+
+    if model.main_input_name == "pixel_values" or not takes(longest - 1):
+        return longest
+    shortest = bisect.bisect_left(range(longest), True, lo=1, key=takes)
+    trial = Builder(encoder)
+    trial.method(lambda s, x: s(x)[0], name="encode", **_from_length(inputs, shortest))
+    try:
+        trial.export()
+    except Error as error:
+        note(
+            f"encode will take only a length of {longest}, as the encoder cannot be exported for "
+            f"shorter ones. {error}"
+        )
+        return longest
+    return shortest
+
+
+def _from_length(inputs: torch.Tensor, shortest: int) -> dict[str, Any]:
+    """Arguments of `Builder.method`, for inputs from this length up to their own."""
+    if shortest == inputs.shape[1]:
+        return {"example": (inputs,)}
+    length = torch.export.Dim("length", min=shortest, max=inputs.shape[1])
+    return {"example": (inputs,), "dynamic_shapes": ({1: length},)}

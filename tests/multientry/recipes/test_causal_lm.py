@@ -4,29 +4,11 @@ import sys
 
 import pytest
 import torch
+from language_programs import CAPACITY, assert_last_logits, assert_pieces, exported, greedy
 from tiny_models import VOCABULARY, tiny, token_ids
 
 import multientry
 from multientry import recipes
-
-CAPACITY = 32
-
-
-def exported(model, folder, max_length=CAPACITY, chunk=8):
-    builder = recipes.causal_lm(model, max_length=max_length, chunk=chunk)
-    builder.export().save(folder / "model.pte")
-    return multientry.load(folder / "model.pte")
-
-
-@torch.no_grad()
-def assert_last_logits(actual, model, tokens):
-    expected = model(tokens, use_cache=False).logits[:, -1]
-    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
-
-
-def greedy(model, prompt, count, **options):
-    tokens = model.generate(prompt, max_new_tokens=count, do_sample=False, **options)
-    return tokens[0, prompt.shape[1] :].tolist()
 
 
 @pytest.fixture(scope="module")
@@ -53,11 +35,7 @@ def session(llama):
 def test_an_architecture_gives_the_logits_and_tokens_of_transformers(kind, tmp_path):
     model = tiny(kind, **{"attn_implementation": "eager"} if kind == "gemma2" else {})
     session = exported(model, tmp_path)
-    tokens = token_ids(CAPACITY)
-    for piece in tokens.split([8, 1, 3, 1, 8, 2, 8, 1], dim=1):
-        feed = session.step if piece.shape[1] == 1 and session.position() > 9 else session.prefill
-        logits = feed(piece)
-        assert_last_logits(logits, model, tokens[:, : session.position()])
+    assert_pieces(session, model)
     session.reset()
     prompt = token_ids(11, seed=1)
     assert list(recipes.generate(session, prompt, 12)) == greedy(model, prompt, 12)
@@ -148,7 +126,6 @@ def test_rotary_positions_that_change_with_length_work_up_to_the_change(tmp_path
     ("make", "max_length", "message"),
     [
         (lambda: tiny("gpt2"), 65, "positions for 64 tokens"),
-        (lambda: tiny("mamba"), 8, "Layer 0 of MambaForCausalLM keeps a LinearAttentionLayer"),
         (lambda: tiny("bert"), 8, "BertLMHeadModel"),
         (lambda: tiny("t5"), 8, "Use recipes.encoder_decoder"),
         (lambda: tiny("llama").model, 8, "LlamaModel gives no logits"),
@@ -213,13 +190,13 @@ def test_a_bad_prompt_is_refused_whole(session, prompt, message):
 
 
 def test_every_large_weight_of_gpt2_is_quantised():
-    program = recipes.causal_lm(tiny("gpt2"), max_length=16).export(quantize="int8")
+    program = recipes.causal_lm(tiny("gpt2"), 16, llm_runner=False).export(quantize="int8")
     layers = [c for c in program.constants if any(".c_" in name for name in c.names)]
     assert {c.dtype for c in layers if c.names[0].endswith("weight")} == {"int8"}
 
 
 def test_a_choice_of_experts_costs_no_copy_of_the_cache():
-    costs = recipes.causal_lm(tiny("mixtral"), max_length=32, chunk=4).export().costs
+    costs = recipes.causal_lm(tiny("mixtral"), 32, chunk=4, llm_runner=False).export().costs
     assert costs["step"].copies == costs["prefill"].copies == ()
 
 

@@ -10,17 +10,23 @@ def sound(seed):
     return torch.randn(1, 8, 20, generator=torch.Generator().manual_seed(seed))
 
 
+def samples(count):
+    return torch.randn(1, count, generator=torch.Generator().manual_seed(count))
+
+
 INPUTS = {
     "t5": [token_ids(12), token_ids(1, seed=1), token_ids(5, seed=2)],
     "bart": [token_ids(12), token_ids(3, seed=1)],
     "whisper": [sound(0), sound(1)],
+    "moonshine": [samples(4000), samples(895), samples(2345)],
 }
 
 
 @pytest.fixture(scope="module", params=list(INPUTS))
 def exported(request, tmp_path_factory):
     model, path = tiny(request.param), tmp_path_factory.mktemp(request.param) / "model.pte"
-    builder = recipes.encoder_decoder(model, max_length=16, max_input_length=12, chunk=4)
+    longest = INPUTS[request.param][0].shape[1]
+    builder = recipes.encoder_decoder(model, max_length=16, max_input_length=longest, chunk=4)
     builder.export().save(path)
     return model, INPUTS[request.param], builder, path
 
@@ -82,6 +88,7 @@ def test_a_bad_input_leaves_the_last_one_in_place(exported):
     [
         ("llama", {"max_length": 8}, "Use recipes.causal_lm"),
         ("bart", {"max_length": 8, "max_input_length": 40}, "smaller max_input_length"),
+        ("moonshine", {"max_length": 8}, "max_input_length that counts samples"),
         ("whisper", {"max_length": 33}, "positions for 32 tokens"),
         ("whisper", {"max_length": 8, "example": torch.zeros(1, 8, 7)}, "another example"),
     ],

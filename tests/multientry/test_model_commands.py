@@ -1,0 +1,180 @@
+"""`multientry export NAME_OR_FOLDER` and `multientry chat`."""
+
+import io
+import json
+import re
+
+import httpx2
+import peft
+import pytest
+import torch
+import transformers
+from commands import command, refusal
+from executorch.extension.llm.runner import TextLLMRunner
+from huggingface_hub import constants
+from huggingface_hub.utils import _http
+from language_programs import assert_last_logits, greedy, spoken
+from tiny_models import letter_tokenizer, tiny, token_ids
+
+import multientry
+from multientry.recipes.chat import Chat
+
+TOKENIZER = letter_tokenizer()
+
+
+def saved(model, folder):
+    model.save_pretrained(folder)
+    TOKENIZER.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module", params=["llama", "lfm2"])
+def exported(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("my modèle")
+    model = tiny(request.param, **{"num_hidden_layers": 1} if request.param == "llama" else {})
+    path = folder / "my chat.pte"
+    return model, path, command("export", saved(model, folder), "-o", path, "--max-length", 80)
+
+
+def test_export_writes_what_the_stock_runner_needs_and_says_what_comes_next(exported):
+    model, path, done = exported
+    assert (done.code, done.err) == (0, "")
+    for words in (
+        "KiB) in",
+        "of memory: ",
+        "logits equal eager",
+        f"Next: multientry chat '{path}'",
+    ):
+        assert words in done.out
+    assert path.with_name("my chat.chat_template.jinja").read_text() == TOKENIZER.chat_template
+    stock = TextLLMRunner(str(path), str(path.with_name("my chat.tokenizer.json")))
+    expected = greedy(model, torch.tensor([TOKENIZER.encode("Hello")]), 8)
+    assert spoken(stock, "Hello", 8) == TOKENIZER.decode(expected)
+
+
+def answer(model, *turns):
+    roles = ["system", *["user", "assistant"] * len(turns)]
+    messages = [{"role": role, "content": text} for role, text in zip(roles, turns, strict=False)]
+    prompt = TOKENIZER.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    return TOKENIZER.decode(greedy(model, torch.tensor([prompt]), 10), skip_special_tokens=True)
+
+
+@pytest.fixture
+def chat(exported, monkeypatch):
+    def run(*lines, options=()):
+        monkeypatch.setattr("sys.stdin", io.StringIO("".join(f"{line}\n" for line in lines)))
+        done = command(
+            "chat", exported[1], "--system", "Be kind.", "--max-new-tokens", 10, *options
+        )
+        assert (done.code, done.err) == (0, "")
+        return done.out
+
+    return run
+
+
+def replies(screen):
+    return re.findall(r"^(?:> )+(.*)\n\[\d+ tokens, [\d.]+ tokens/s\]$", screen, re.M)
+
+
+def test_the_chat_remembers_starts_over_and_survives_a_full_cache(exported, chat):
+    first = answer(exported[0], "Be kind.", "Hello")
+    second = answer(exported[0], "Be kind.", "Hello", first, "And?")
+    alone = answer(exported[0], "Be kind.", "And?")
+    assert second != alone
+    shown = [text.replace("\x1b", "") for text in (first, second, alone)]
+    assert replies(chat("Hello", "And?", "/new", "And?")) == shown
+    screen = chat("Hello", "long " * 20, "And?")
+    assert "too full" in screen and replies(screen) == shown[:2]
+
+
+def test_a_seed_repeats_a_sampled_chat(chat):
+    runs = [replies(chat("Hi", options=["--temperature", 2, "--seed", n])) for n in (1, 1, 2)]
+    assert runs[0] == runs[1] != runs[2]
+
+
+def test_the_chat_prints_no_control_characters(chat, monkeypatch):
+    monkeypatch.setattr(Chat, "reply", lambda *_: (t for t in TOKENIZER.encode("a\x1b[2Jb")))
+    assert replies(chat("Hi")) == ["a[2Jb"]
+
+
+def test_the_chat_refuses_a_bad_setting_and_a_missing_tokenizer(exported, tmp_path):
+    assert "top_p is 2" in refusal("chat", exported[1], "--top-p", 2)
+    (tmp_path / "alone.pte").write_bytes(exported[1].read_bytes())
+    assert "alone.tokenizer.json" in refusal("chat", tmp_path / "alone.pte")
+
+
+@pytest.mark.parametrize(
+    ("kind", "method"), [("t5", "encode"), ("whisper", "encode"), ("llava", "vision_encoder")]
+)
+def test_the_config_picks_the_recipe(kind, method, tmp_path):
+    path = tmp_path / "model.pte"
+    done = command(
+        "export", saved(tiny(kind), tmp_path), "-o", path, "--max-length", 16, "--chunk", 1
+    )
+    assert done.code == 0 and "logits equal eager" in done.out, done
+    assert hasattr(multientry.load(path), method)
+    if method == "encode":
+        assert "not a language model" in refusal("chat", path)
+
+
+def test_a_model_whose_pictures_cannot_be_exported_says_so(tmp_path):
+    model = tiny("gemma3")
+    torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight)
+    options = ["--max-length", 16, "--chunk", 1, "--quantize", "int8"]
+    done = command("export", saved(model, tmp_path), "-o", tmp_path / "model.pte", *options)
+    assert done.code == 0 and "KL divergence" in done.out, done
+    assert "mask of their own" in done.out and "will take only text" in done.out
+
+
+def test_an_adapters_folder_is_merged_into_its_base(tmp_path):
+    base = transformers.AutoModelForCausalLM.from_pretrained(
+        saved(tiny("llama"), tmp_path / "base")
+    )
+    config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(base, config).eval()
+    model.save_pretrained(tmp_path / "adapter")
+    done = command("export", tmp_path / "adapter", "-o", tmp_path / "model.pte", "--chunk", 1)
+    assert done.code == 0 and "model.tokenizer.json" in done.out, done
+    assert_last_logits(
+        multientry.load(tmp_path / "model.pte").step(token_ids(1)), model, token_ids(1)
+    )
+
+
+@pytest.mark.parametrize(
+    ("config", "words"),
+    [
+        (None, "names a model_type"),
+        ({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}, "needs code of its own"),
+        ({"model_type": "unheard_of"}, "unheard_of"),
+        ({"model_type": "resnet"}, "generates no text"),
+    ],
+)
+def test_a_folder_that_cannot_be_exported_is_refused(config, words, tmp_path):
+    if config:
+        (tmp_path / "config.json").write_text(json.dumps(config))
+    assert words in refusal("export", tmp_path, "-o", tmp_path / "model.pte")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["./absent"], "./absent is not a folder"),
+        (["model.py:builder", "--max-length", 8], "--max-length is for a transformers model"),
+        ([".", "--calibration", "a.txt"], "Add --quantize"),
+        ([".", "--calibration", "absent.txt", "--quantize", "int8"], "Cannot read absent.txt"),
+        ([".", "--backend", "portable", "--quantize", "int8"], "Only XNNPACK"),
+    ],
+)
+def test_bad_arguments_are_refused_before_loading(arguments, words, tmp_path):
+    assert words in refusal("export", *arguments, "-o", tmp_path / "model.pte")
+
+
+@pytest.mark.parametrize(
+    ("code", "words"), [("GatedRepo", "is a gated model"), ("RepoNotFound", "neither a folder")]
+)
+def test_the_hubs_refusal_is_explained(code, words, tmp_path, monkeypatch):
+    """The Hub is a function here, so no socket opens."""
+    transport = httpx2.MockTransport(lambda _: httpx2.Response(401, headers={"X-Error-Code": code}))
+    monkeypatch.setattr(_http, "_GLOBAL_CLIENT", httpx2.Client(transport=transport))
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    assert words in refusal("export", "someone/model", "-o", tmp_path / "model.pte")
