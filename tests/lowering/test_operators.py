@@ -87,6 +87,24 @@ def factorise(a, b):
     return lower, b.cholesky_solve(lower), torch.linalg.solve_triangular(lower, b, upper=False)
 
 
+def decompose(a):
+    """What `svd` and `eigh` determine, as the signs of their vectors are free."""
+    u, values, vh = torch.linalg.svd(a, full_matrices=False)
+    roots, vectors = torch.linalg.eigh(a @ a.mH)
+    return values, u * values @ vh, u.mH @ u, roots, vectors * roots @ vectors.mH
+
+
+def sample_everywhere(x, grid):
+    paddings = ("zeros", "border", "reflection")
+    return [F.grid_sample(x, grid, m, p, False) for m in ("bilinear", "nearest") for p in paddings]
+
+
+def lost_points(*shape):
+    grid = floats(*shape)
+    grid.view(-1)[:15:5] = torch.tensor([NAN, INF, -INF])
+    return grid
+
+
 SAME_AS_EAGER = {
     "roots": (lambda x: (x.sqrt(), x.rsqrt(), (x * x + 0).rsqrt()), SPECIAL),
     "logarithms": (lambda x: (x.log(), x.exp(), F.softplus(x), x.exp2()), SPECIAL),
@@ -97,6 +115,9 @@ SAME_AS_EAGER = {
         SPECIAL.view(1, 2, 10, 18),
     ),
     "signs": (lambda x: (x.sign(), x.signbit(), x.fmax(x.flip(0)), x.angle()), SPECIAL),
+    "the sign of zero": (lambda x: (1 / x.abs(), x.norm(-1)), SPECIAL[:4]),
+    "floats to bytes": (lambda x: x.byte(), torch.tensor([-1, 300, 2**32 + 5]).double()),
+    "a fill is dense": (lambda x: x.t().masked_fill(x.t() > 0, 1).view(-1), floats(3, 4)),
     "float floors": (lambda x: (x // 0.1, x // -0.0, x % -0.7), torch.arange(-150, 150) * 0.3),
     "float powers": (lambda x: (x**1.5, 2**x, x**x, x.norm(3)), floats(20).abs()),
     "integer division": (
@@ -182,7 +203,51 @@ SAME_AS_EAGER = {
     "long scan": (lambda x: scan(lambda c, row: (c / 2 + row, c * row), x[0], x), floats(40, 3)),
     "associative scan": (lambda x: associative_scan(torch.add, x, 0), floats(5, 3)),
     "vmap": (lambda x: torch.vmap(torch.dot)(x, x), floats(5, 3)),
+    "a loss with no batch": (
+        lambda x, labels: F.multilabel_margin_loss(x, labels, reduction="none"),
+        floats(4),
+        torch.tensor([2, 0, -1, 1]),
+    ),
     "equality": (lambda x: (x.equal(x), x.allclose(x + 1)), floats(3)),
+}
+# These compute in float64, which XNNPACK does not take, so one backend is enough.
+WIDE = torch.linspace(-30, 30, 158, dtype=torch.float64)
+ON_KERNELS_ALONE = {
+    "gamma": (lambda x: (x.lgamma(), x.digamma(), x.polygamma(2)), WIDE + 0.05),
+    "the poles of gamma": (lambda x: (x.lgamma(), x.digamma()), SPECIAL[:12]),
+    "erfinv": (lambda x: ((x / 30).erfinv(), torch.special.log_ndtr(x)), WIDE),
+    "bessel": (lambda x: (x.i0(), torch.special.i1e(x)), WIDE),
+    "bessel in float32": (lambda x: (x.i0(), torch.special.i1(x)), WIDE.float()),
+    "counts": (
+        lambda x: (x.mode(), x.nonzero_static(size=7), x[0].bincount(x[1].float())),
+        ints(3, 9),
+    ),
+    "unique rows": (
+        lambda x: (x.unique(True, True, True, 0), x.unique_consecutive(True, True, 1)),
+        ints(12, 3, high=2),
+    ),
+    "lost points of an image": (
+        sample_everywhere,
+        IMAGE.double(),
+        lost_points(2, 3, 3, 2).double(),
+    ),
+    "lost points of a volume": (
+        sample_everywhere,
+        VOLUME.double(),
+        lost_points(2, 2, 2, 2, 3).double(),
+    ),
+    "qr has eager's signs": (lambda a: torch.linalg.qr(a, "complete"), floats(2, 5, 3).double()),
+    "a matrix of rank one": (decompose, floats(3, 1).double() * floats(1, 5).double()),
+    "a complex matrix": (decompose, WAVES.cdouble()),
+    "least squares": (
+        lambda a, b: (torch.linalg.lstsq(a, b, driver="gelsd"), a.pinverse()),
+        floats(5, 3).double(),
+        floats(5, 2).double(),
+    ),
+    "complex systems": (
+        lambda z: (torch.linalg.solve(z[:, :3], z), torch.linalg.cholesky(z @ z.mH)),
+        WAVES.cdouble(),
+    ),
 }
 # Each takes a tensor of shape (2, n, 8).
 ANY_LENGTH = {
@@ -199,8 +264,8 @@ NUMBERS = {
     "tensors": lambda i, j, f: (SMALL % j, SMALL // j, SMALL.int() * i),
 }
 REFUSED = {
-    "aten.lgamma": lambda x: x.lgamma(),
-    "aten._linalg_svd": lambda x: torch.linalg.svdvals(x),
+    "aten.special_bessel_j0": torch.special.bessel_j0,
+    "aten.linalg_eig": torch.linalg.eig,
     "aten.tanh.* complex": lambda x: (x * 1j).tanh(),
     "aten._to_copy.* torch.float8_e4m3fn": lambda x: x.to(torch.float8_e4m3fn).float(),
     "aten.view.dtype": lambda x: x.view(torch.int32),
@@ -241,6 +306,12 @@ def assert_agree(run, function, args):
 def test_an_operator_gives_what_eager_gives(name, backend, tmp_path):
     function, *args = SAME_AS_EAGER[name]
     assert_agree(exported(function, args, tmp_path, backend), function, args)
+
+
+@pytest.mark.parametrize("name", ON_KERNELS_ALONE)
+def test_a_numerical_method_gives_what_eager_gives(name, tmp_path):
+    function, *args = ON_KERNELS_ALONE[name]
+    assert_agree(exported(function, args, tmp_path), function, args)
 
 
 @on_each_backend

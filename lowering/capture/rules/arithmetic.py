@@ -1,4 +1,7 @@
-"""Elementwise operators whose kernels are missing, or round differently from eager."""
+"""Elementwise operators whose kernels are missing, or differ from eager.
+
+A rule without a comment has no kernel, and PyTorch decomposes it to a primitive that has none.
+"""
 
 import functools
 import math
@@ -49,6 +52,7 @@ def fmod(recorder: Recorder, x: Any, divisor: Any) -> Tensor:
 
 @rule(aten.div.Tensor_mode, aten.div.Scalar_mode)
 def divide(recorder: Recorder, x: Any, divisor: Any, rounding: str | None) -> Tensor:
+    """The kernel has the faults of those for `floor_divide` and `fmod`."""
     if rounding is None:
         return torch.div(x, divisor)
     if rounding == "floor":
@@ -60,6 +64,7 @@ def divide(recorder: Recorder, x: Any, divisor: Any, rounding: str | None) -> Te
 
 @rule(aten.pow.Tensor_Tensor, aten.pow.Scalar)
 def power(recorder: Recorder, base: Any, exponent: Any) -> Tensor:
+    """The kernel takes integers through a double, which holds only 53 bits."""
     base, exponent, dtype = _promoted(base, exponent)
     if dtype.is_floating_point:
         return _kernel(recorder, aten.pow.Tensor_Tensor, base, exponent).to(dtype)
@@ -76,17 +81,6 @@ def hardtanh(recorder: Recorder, x: Tensor, low: Any, high: Any) -> Any:
 @rule(aten.exp2.default)
 def exp2(recorder: Recorder, x: Tensor) -> Tensor:
     return torch.pow(2.0, x)
-
-
-@rule(aten.erfc.default)
-def erfc(recorder: Recorder, x: Tensor) -> Tensor:
-    exact = x.double()
-    # Far out, 1 - erf has no digits left, and a continued fraction converges quickly.
-    far = fraction = exact.clamp(min=3)
-    for term in range(24, 0, -1):
-        fraction = far + term / 2 / fraction
-    tail = (-far * far).exp() / (fraction * math.sqrt(math.pi))
-    return torch.where(exact > 3, tail, 1 - exact.erf()).to(torch.result_type(x, 1.0))
 
 
 @rule(aten.hypot.default)
@@ -165,6 +159,7 @@ def whole(recorder: Recorder, x: Tensor) -> Any:
 
 @rule(aten.equal.default)
 def equal(recorder: Recorder, x: Tensor, y: Tensor) -> Any:
+    """This returns a Python bool, which no kernel can."""
     return are_equal(x, y)
 
 

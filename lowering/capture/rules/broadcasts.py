@@ -52,6 +52,7 @@ def aligned(recorder: Recorder, op: OpOverload, args: tuple[Any, ...], out: Any)
 
 @rule(aten.expand.default)
 def expand(recorder: Recorder, x: Tensor, shape: list[Any], _implicit: bool) -> Any:
+    """PyTorch would take a dynamic size to equal the new one, and never to be 1."""
     own = [1] * (len(shape) - x.dim()) + list(x.shape)
     pairs = [(a, a if plain(b) == -1 else b) for a, b in zip(own, shape, strict=False)]
     if len(shape) < x.dim() or not any(_may_spread(recorder, *pair) for pair in pairs):

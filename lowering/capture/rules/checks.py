@@ -1,4 +1,7 @@
-"""Reading a number, and the operators that only check one."""
+"""Reading a number, and the operators that only check one.
+
+They have no decompositions, and become symbols and checks in the graph rather than kernels.
+"""
 
 from typing import Any
 

@@ -21,12 +21,15 @@ _LINEAR = {
     *(f"{mode}_pad{rank}d" for mode in ("reflection", "replication") for rank in (1, 2, 3)),
 }
 _PRODUCTS = {"matmul", "mm", "bmm", "mv", "dot"}
-# Their rules only move or fill elements.
+# Their rules work on complex numbers as they are, or only move or fill elements.
 _MOVES = {
     *("clone", "stack", "index", "index_select", "embedding", "gather", "masked_fill"),
     *("index_put", "index_copy", "index_fill", "scatter", "slice_scatter", "select_scatter"),
     *("masked_select", "_unsafe_view", "_assert_tensor_metadata", "scalar_tensor", "_fft_c2c"),
     *("_fft_c2r", "empty_strided", "empty_permuted", "new_empty_strided"),
+    *("geqrf", "ormqr", "linalg_householder_product", "linalg_qr", "linalg_pinv", "linalg_lstsq"),
+    *("_linalg_svd", "_linalg_eigh", "linalg_inv_ex", "linalg_solve_ex"),
+    *("linalg_cholesky_ex", "cholesky_solve", "cholesky_inverse", "linalg_solve_triangular"),
     *(f.format(n) for f in ("{}", "{}_like", "new_{}") for n in ("zeros", "ones", "full", "empty")),
 }
 
@@ -108,12 +111,8 @@ def conjugate_view(recorder: Recorder, z: Tensor) -> Tensor:
 
 @rule(aten.complex.default)
 def complex_(recorder: Recorder, real: Tensor, imaginary: Tensor) -> Tensor:
+    """The decomposition writes each part to an empty tensor, which takes more kernels."""
     return torch.view_as_complex(torch.stack(torch.broadcast_tensors(real, imaginary), -1))
-
-
-@rule(aten.polar.default)
-def polar(recorder: Recorder, length: Tensor, angle: Tensor) -> Tensor:
-    return torch.complex(length * angle.cos(), length * angle.sin())
 
 
 def _parts(z: Any, dtype: torch.dtype | None = None) -> tuple[Tensor, Tensor]:

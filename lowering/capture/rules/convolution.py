@@ -18,6 +18,7 @@ aten = torch.ops.aten
 
 @rule(aten.convolution.default, aten._convolution.default)
 def convolution(recorder: Recorder, x: Tensor, weight: Tensor, bias: Any, *options: Any) -> Tensor:
+    """The kernel takes no volumes, and PyTorch branches on dynamic sizes to find the shape."""
     stride, padding, dilation, transposed, extra, groups = options[:6]
     rank = weight.dim() - 2
     stride, padding, dilation, extra = (

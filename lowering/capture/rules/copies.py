@@ -1,4 +1,7 @@
-"""Copies, fills, and the overlaps for which eager promises no result."""
+"""Copies, fills, and the overlaps for which eager promises no result.
+
+A copy is no kernel here: it gives a memory a new version, and planning decides what is moved.
+"""
 
 from typing import Any
 
@@ -55,6 +58,7 @@ def copy_(recorder: Recorder, x: Tensor, source: Any, _non_blocking: bool = Fals
 
 @rule(aten.fill_.Scalar, aten.fill_.Tensor, aten.zero_.default)
 def fill_(recorder: Recorder, x: Tensor, fill: Any = 0) -> Tensor:
+    """The decomposition would make a second tensor of the size of `x`."""
     return x.copy_(fill.clone() if isinstance(fill, Tensor) else x.new_full((), fill))
 
 
@@ -67,4 +71,8 @@ def clone(recorder: Recorder, x: Tensor, memory_format: Any) -> Tensor:
 @rule(aten._to_copy.default)
 def to_copy(recorder: Recorder, x: Tensor, dtype: Any, *options: Any) -> Tensor:
     like = recorder.fake_call(aten._to_copy.default, x, dtype=dtype, memory_format=options[-1])
-    return recorder.tensor(recorder.writer.cast(recorder.read(x), like.dtype), like)
+    value = recorder.read(x)
+    if like.dtype == torch.uint8 and x.is_floating_point():
+        # Eager wraps a negative number on every processor, and the kernel gives 0 on Arm.
+        value = recorder.writer.cast(value, torch.int64)
+    return recorder.tensor(recorder.writer.cast(value, like.dtype), like)

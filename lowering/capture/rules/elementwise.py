@@ -4,6 +4,7 @@ Kernels promote dtypes by rules of their own and compute in half precision, so e
 cast here to the dtype that eager computes in.
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -63,38 +64,22 @@ def _unexpanded(view: View) -> View:
     return View(view.memory, axes, view.offset)
 
 
-@rule(aten.add.Scalar, aten.add.Tensor)
-def add(recorder: Recorder, x: Tensor, other: Any, alpha: Any) -> Tensor:
-    return _arithmetic(recorder, aten.add.Tensor, x, _scaled(other, alpha))
+def _add_scaled(op: OpOverload, recorder: Recorder, x: Tensor, other: Any, alpha: Any) -> Tensor:
+    """Delegates take no `alpha`, and the decomposition would come back to this operator."""
+    args = [x, other if certain(alpha == 1) else other * alpha]
+    return pointwise(recorder, op, args, recorder.fake_call(op, *args))
 
 
-@rule(aten.sub.Scalar, aten.sub.Tensor)
-def sub(recorder: Recorder, x: Tensor, other: Any, alpha: Any) -> Tensor:
-    return _arithmetic(recorder, aten.sub.Tensor, x, _scaled(other, alpha))
+for _op in (aten.add, aten.sub):
+    rule(_op.Scalar, _op.Tensor)(functools.partial(_add_scaled, _op.Tensor))
 
 
-@rule(aten.rsub.Scalar, aten.rsub.Tensor)
-def rsub(recorder: Recorder, x: Tensor, other: Any, alpha: Any) -> Tensor:
-    like = recorder.fake_call(aten.sub.Tensor, x, other)
-    return pointwise(recorder, aten.sub.Tensor, [other, _scaled(x, alpha)], like)
-
-
-@rule(aten.mul.Scalar)
-def mul(recorder: Recorder, x: Tensor, other: Any) -> Tensor:
-    return _arithmetic(recorder, aten.mul.Tensor, x, other)
-
-
-@rule(aten.div.Scalar)
-def div(recorder: Recorder, x: Tensor, other: Any) -> Tensor:
-    return _arithmetic(recorder, aten.div.Tensor, x, other)
-
-
-def _scaled(operand: Any, alpha: Any) -> Any:
-    return operand if certain(alpha == 1) else operand * alpha
-
-
-def _arithmetic(recorder: Recorder, op: OpOverload, *args: Any) -> Tensor:
-    return pointwise(recorder, op, list(args), recorder.fake_call(op, *args))
+@rule(aten.abs.default)
+def absolute(recorder: Recorder, x: Tensor) -> Any:
+    """The kernel leaves -0.0 as it is, so that `1 / x.abs()` would be -inf."""
+    if not x.is_floating_point():
+        return NotImplemented
+    return pointwise(recorder, aten.abs.default, [x], recorder.fake_call(aten.abs.default, x)) + 0.0
 
 
 @rule(aten.remainder.Tensor, aten.remainder.Scalar, aten.remainder.Scalar_Tensor)
@@ -115,7 +100,7 @@ def remainder(recorder: Recorder, x: Any, divisor: Any) -> Tensor:
 
 @rule(aten.pow.Tensor_Scalar)
 def power(recorder: Recorder, x: Tensor, exponent: Any) -> Any:
-    """Eager multiplies for these too, and delegates can."""
+    """Eager multiplies for the common exponents, which a delegate can do too."""
     if not torch.result_type(x, exponent).is_floating_point:
         x = x.to(torch.result_type(x, exponent))
         return x * x if certain(exponent == 2) else x ** torch.full((), exponent)
@@ -123,9 +108,3 @@ def power(recorder: Recorder, x: Tensor, exponent: Any) -> Any:
         return NotImplemented
     shortcuts = {2: lambda: x * x, 3: lambda: x * x * x, 0.5: x.sqrt, -0.5: x.rsqrt}
     return shortcuts[exponent]() if exponent in shortcuts else NotImplemented
-
-
-@rule(aten.masked_fill.Scalar, aten.masked_fill.Tensor)
-def masked_fill(recorder: Recorder, x: Tensor, mask: Tensor, fill: Any) -> Tensor:
-    fill = fill.to(x.dtype) if isinstance(fill, Tensor) else x.new_full((), fill)
-    return torch.where(mask, fill, x)

@@ -1,4 +1,7 @@
-"""Tensors made from numbers alone."""
+"""Tensors made from numbers alone. PyTorch decomposes the other factories into these.
+
+Each becomes one `full` node, which later stages recognise as a fill, with eager's strides.
+"""
 
 import functools
 import math
@@ -38,30 +41,17 @@ def _full(recorder: Recorder, like: Tensor, number: Any) -> Value:
     return writer.full(shape, number, like.dtype)
 
 
-for _fill, _ops in {
-    0: (aten.zeros.default, aten.zeros_like.default, aten.new_zeros.default),
-    1: (aten.ones.default, aten.ones_like.default, aten.new_ones.default),
-    "fill_value": (aten.full.default, aten.full_like.default, aten.new_full.default),
-    "s": (aten.scalar_tensor.default,),
-}.items():
-    for _op in _ops:
-        _filler(_op, _fill)
-for _op in (
-    aten.empty.memory_format,
-    aten.empty_like.default,
-    aten.empty_strided.default,
-    aten.empty_permuted.default,
-    aten.new_empty.default,
-    aten.new_empty_strided.default,
-):
+for _op in (aten.full.default, aten.full_like.default):
+    _filler(_op, "fill_value")
+_filler(aten.scalar_tensor.default, "s")
+for _op in (aten.empty.memory_format, aten.empty_strided.default, aten.empty_permuted.default):
     _filler(_op, 0)
 
 
-@rule(aten.arange.default, aten.arange.start, aten.arange.start_step)
-def arange(recorder: Recorder, *args: Any) -> Tensor:
-    *bounds, dtype, _layout, _device, _pinned = args
-    start, end, step = {1: (0, *bounds, 1), 2: (*bounds, 1), 3: bounds}[len(bounds)]
-    if not all(isinstance(bound, int | torch.SymInt) for bound in bounds):
+@rule(aten.arange.start_step)
+def arange(recorder: Recorder, start: Any, end: Any, step: Any, dtype: Any, *_where: Any) -> Tensor:
+    """A range of integers, scaled if need be, so that its length is a size that we can bound."""
+    if not all(isinstance(bound, int | torch.SymInt) for bound in (start, end, step)):
         count = math.ceil((end - start) / step)
         if dtype == torch.int64:  # Eager rounds the start and the step, for this dtype alone.
             start, step = math.trunc(start), math.trunc(step)

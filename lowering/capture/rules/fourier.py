@@ -1,4 +1,4 @@
-"""Fourier transforms of complex signals, from the kernel for real ones."""
+"""Fourier transforms of complex signals, which have no kernel, from the kernel for real ones."""
 
 from typing import Any
 
@@ -7,8 +7,8 @@ from torch import Tensor
 
 from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.capture.rules import rule
-from multientry.lowering.capture.rules.operators import record
 from multientry.lowering.capture.rules.reductions import positions
+from multientry.lowering.capture.rules.unchecked import slices
 
 aten = torch.ops.aten
 
@@ -18,7 +18,7 @@ def _spectrum(recorder: Recorder, x: Tensor, dim: int, scaling: int, forward: bo
     half = torch.view_as_real(aten._fft_r2c(x, [dim], scaling, True))
     size, frequency = x.shape[dim], torch.arange(x.shape[dim])
     source = torch.minimum(frequency, size - frequency)
-    whole = record(recorder, aten.index_select.default, (half, dim, source), {})
+    whole = slices(recorder, half, dim, source)
     real, imaginary = whole.unbind(-1)
     return real, torch.where((2 * positions(x, dim) <= size) == forward, imaginary, -imaginary)
 
@@ -33,6 +33,7 @@ def complex_transform(recorder: Recorder, z: Tensor, dims: Any, *options: Any) -
 
 @rule(aten._fft_r2c.default)
 def real_transform(recorder: Recorder, x: Tensor, dims: Any, scaling: int, is_half: bool) -> Any:
+    """The kernel gives only half of the spectrum."""
     if is_half:
         return NotImplemented
     z = torch.complex(*_spectrum(recorder, x, dims[-1], scaling, True))

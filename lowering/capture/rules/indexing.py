@@ -1,4 +1,9 @@
-"""Reads and writes by index. Each index is checked on its own dimension before it is used."""
+"""Reads and writes by index, in the one form that `ir/regions.py` can write in place.
+
+Each index is checked on its own dimension, before any write. The kernels would check too late.
+PyTorch's decompositions accept negative indices where eager rejects them, reject them in
+`index_fill`, and rewrite the whole tensor for `slice_scatter` and `select_scatter`.
+"""
 
 from typing import Any
 
@@ -125,7 +130,7 @@ def _elementwise(recorder: Recorder, x: Tensor, dim: int, index: Tensor) -> list
     ]
 
 
-@rule(aten.index.Tensor, aten._unsafe_index.Tensor)
+@rule(aten.index.Tensor)
 def index(recorder: Recorder, x: Tensor, indices: list[Any]) -> Tensor:
     return _get(recorder, x, _without_masks(recorder, x, indices), range(x.dim()))
 
@@ -218,6 +223,7 @@ def select_scatter(recorder: Recorder, x: Tensor, update: Tensor, *where: Any) -
 
 @rule(aten.diagonal_scatter.default)
 def diagonal_scatter(recorder: Recorder, x: Tensor, update: Tensor, *where: Any) -> Tensor:
+    """The decomposition copies by `storage_offset()`, which a traced view does not report."""
     return _scattered(x, update, aten.diagonal.default, where)
 
 
@@ -231,7 +237,7 @@ def _scattered(x: Tensor, update: Tensor, view: Any, where: tuple[Any, ...]) -> 
 
 
 def _on_a_copy(pure: Any, in_place: Any) -> None:
-    """A clone is free until it is written, and the `writes` stage may then find it needless."""
+    """A clone is free until it is written, and memory planning may then find it needless."""
 
     @rule(pure)
     def write_to_a_copy(recorder: Recorder, x: Tensor, *args: Any) -> Any:
@@ -240,7 +246,6 @@ def _on_a_copy(pure: Any, in_place: Any) -> None:
 
 for _pure, _in_place in {
     aten.index_put.default: aten.index_put_.default,
-    aten._unsafe_index_put.default: aten.index_put_.default,
     aten.index_copy.default: aten.index_copy_.default,
     aten.index_add.default: aten.index_add_.default,
     aten.index_fill.int_Scalar: aten.index_fill_.int_Scalar,

@@ -16,6 +16,7 @@ aten = torch.ops.aten
 
 @rule(aten.cat.default)
 def cat(recorder: Recorder, tensors: list[Tensor], dim: int) -> Tensor:
+    """The kernel does not promote dtypes as eager does, and empty parts can be left out."""
     like = recorder.fake_call(aten.cat.default, tensors, dim)
     writer, dim = recorder.writer, dim % like.dim()
     parts = tuple(
@@ -29,14 +30,9 @@ def cat(recorder: Recorder, tensors: list[Tensor], dim: int) -> Tensor:
     return recorder.tensor(joined, like)
 
 
-@rule(aten.stack.default)
-def stack(recorder: Recorder, tensors: list[Tensor], dim: int) -> Tensor:
-    return torch.cat([x.unsqueeze(dim) for x in tensors], dim)
-
-
 @rule(aten.roll.default)
 def roll(recorder: Recorder, x: Tensor, shifts: Any, dims: Any) -> Any:
-    """The kernel has to be told the dimensions, and PyTorch would ask whether `x` is empty."""
+    """The kernel has to be told the dimensions, and the decomposition gathers by an index."""
     if x.dim() == 0:
         return x.clone()
     if not dims:

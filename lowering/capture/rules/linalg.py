@@ -1,6 +1,5 @@
-"""Linear systems, for which ExecuTorch has no kernels. They are solved in doubles."""
+"""Linear systems, which have neither kernels nor decompositions. They are solved in float64."""
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -8,33 +7,18 @@ from torch import Tensor
 
 from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.capture.rules import rule
-from multientry.lowering.capture.rules.control import loop
-from multientry.lowering.capture.rules.operators import record
-from multientry.lowering.capture.rules.sorting import pick
+from multientry.lowering.capture.rules.householder import doubled
+from multientry.lowering.capture.rules.unchecked import count_up, pick, slices
 from multientry.lowering.capture.rules.views import require
 
 aten = torch.ops.aten
-
-
-def _for_each_column(
-    recorder: Recorder, size: Any, step: Callable[..., Sequence[Tensor]], *start: Tensor
-) -> Sequence[Tensor]:
-    """`step` takes the column's number, as a tensor, and what it carries."""
-    if isinstance(size, int) and size == 0:
-        return start
-    first = (torch.zeros((), dtype=torch.int64), *start)
-    return loop(recorder, lambda k, *_: k < size, lambda k, *x: [k + 1, *step(k, *x)], first)[1:]
-
-
-def _line(recorder: Recorder, x: Tensor, dim: int, k: Tensor) -> Tensor:
-    return record(recorder, aten.index_select.default, (x, x.dim() + dim, k.view(1)), {})
 
 
 def _side_by_side(recorder: Recorder, matrix: Tensor, right: Tensor) -> Tensor:
     require(recorder, matrix.shape[-1] == matrix.shape[-2], "a matrix is not square")
     require(recorder, matrix.shape[-1] == right.shape[-2], "the sides of a system do not fit")
     batch = torch.broadcast_shapes(matrix.shape[:-2], right.shape[:-2])
-    return torch.cat([x.double().expand(*batch, -1, -1) for x in (matrix, right)], -1)
+    return torch.cat([doubled(x).expand(*batch, -1, -1) for x in (matrix, right)], -1)
 
 
 def _first_failure(failed: Tensor) -> Tensor:
@@ -49,14 +33,14 @@ def _eliminate(recorder: Recorder, matrix: Tensor, right: Tensor) -> tuple[Tenso
     rows = torch.arange(size).unsqueeze(1)
 
     def step(k: Tensor, system: Tensor, pivots: Tensor) -> list[Tensor]:
-        heights = torch.where(rows < k, -1, _line(recorder, system, -1, k).abs())
+        heights = torch.where(rows < k, -1, slices(recorder, system, -1, k).abs())
         best = heights.argmax(-2, keepdim=True)
         leading = pick(recorder, system, -2, best.expand(*best.shape[:-1], system.shape[-1]))
-        system = torch.where(rows == best, _line(recorder, system, -2, k), system)
-        pivot = _line(recorder, leading, -1, k)
+        system = torch.where(rows == best, slices(recorder, system, -2, k), system)
+        pivot = slices(recorder, leading, -1, k)
         divisor = torch.where(pivot == 0, 1, pivot)
         # Dividing the column, and not the row, leaves exact zeros under a repeated row.
-        cleared = system - _line(recorder, system, -1, k) / divisor * leading
+        cleared = system - slices(recorder, system, -1, k) / divisor * leading
         signed = torch.where(best == k, pivot, -pivot)
         return [
             torch.where(rows == k, leading / divisor, cleared),
@@ -64,7 +48,7 @@ def _eliminate(recorder: Recorder, matrix: Tensor, right: Tensor) -> tuple[Tenso
         ]
 
     start = (system, system.new_zeros(*system.shape[:-1], 1))
-    system, pivots = _for_each_column(recorder, size, step, *start)
+    system, pivots = count_up(recorder, size, step, *start)
     return system.narrow(-1, size, right.shape[-1]), pivots.squeeze(-1)
 
 
@@ -100,11 +84,6 @@ def solve_ex(recorder: Recorder, matrix: Tensor, x: Tensor, left: bool, check: b
     return _checked(result, pivots == 0, check, "linalg.solve")
 
 
-@rule(aten.linalg_solve.default)
-def solve(recorder: Recorder, matrix: Tensor, x: Tensor, left: bool) -> Any:
-    return solve_ex(recorder, matrix, x, left, True)[0]
-
-
 def _pivots(recorder: Recorder, matrix: Tensor) -> Tensor:
     return _eliminate(recorder, matrix, matrix.new_zeros(matrix.shape[-1], 0))[1]
 
@@ -120,12 +99,6 @@ def slogdet(recorder: Recorder, matrix: Tensor) -> tuple[Tensor, Tensor]:
     return pivots.sign().prod(-1).to(matrix.dtype), pivots.abs().log().sum(-1).to(matrix.dtype)
 
 
-@rule(aten.logdet.default)
-def logdet(recorder: Recorder, matrix: Tensor) -> Tensor:
-    sign, logarithm = torch.linalg.slogdet(matrix)
-    return torch.where(sign < 0, torch.nan, logarithm)
-
-
 @rule(aten.linalg_cholesky_ex.default)
 def cholesky(recorder: Recorder, matrix: Tensor, upper: bool, check: bool) -> Any:
     size = matrix.shape[-1]
@@ -133,15 +106,15 @@ def cholesky(recorder: Recorder, matrix: Tensor, upper: bool, check: bool) -> An
     columns = torch.arange(size)
 
     def step(k: Tensor, rest: Tensor) -> list[Tensor]:
-        column = _line(recorder, rest, -1, k)
-        column = column / _line(recorder, column, -2, k).sqrt()
-        later = torch.where(columns > k, rest - column * column.mT, rest)
+        column = slices(recorder, rest, -1, k)
+        column = column / slices(recorder, column, -2, k).real.sqrt()
+        later = torch.where(columns > k, rest - column * column.mH, rest)
         return [torch.where(columns == k, column, later)]
 
-    (factor,) = _for_each_column(recorder, size, step, (matrix.mT if upper else matrix).double())
+    (factor,) = count_up(recorder, size, step, doubled(matrix.mH if upper else matrix))
     lower = factor.tril().to(matrix.dtype)
-    failed = ~(factor.diagonal(0, -2, -1) > 0)
-    return _checked(lower.mT if upper else lower, failed, check, "linalg.cholesky")
+    failed = ~(factor.real.diagonal(0, -2, -1) > 0)
+    return _checked(lower.mH.clone() if upper else lower, failed, check, "linalg.cholesky")
 
 
 @rule(aten.linalg_solve_triangular.default)
@@ -155,20 +128,28 @@ def solve_triangular(
 
     def step(k: Tensor, solution: Tensor) -> list[Tensor]:
         k = size - 1 - k if upper else k
-        column, row = _line(recorder, system, -1, k), _line(recorder, solution, -2, k)
-        row = row if is_unit else row / _line(recorder, column, -2, k)
+        column, row = slices(recorder, system, -1, k), slices(recorder, solution, -2, k)
+        row = row if is_unit else row / slices(recorder, column, -2, k)
         rest = torch.where(rows < k if upper else rows > k, solution - column * row, solution)
         return [torch.where(rows == k, row, rest)]
 
-    (solution,) = _for_each_column(recorder, size, step, system.narrow(-1, size, x.shape[-1]))
+    (solution,) = count_up(recorder, size, step, system.narrow(-1, size, x.shape[-1]))
     return solution.to(x.dtype)
+
+
+@rule(aten.triangular_solve.default)
+def triangular_solve(recorder: Recorder, x: Tensor, matrix: Tensor, *options: bool) -> Any:
+    upper, is_transposed, is_unit = options
+    used = matrix.mT if is_transposed else matrix
+    solution = solve_triangular(recorder, used, x, upper != is_transposed, True, is_unit)
+    return solution, matrix.expand(*solution.shape[:-2], -1, -1).clone()
 
 
 @rule(aten.cholesky_solve.default)
 def cholesky_solve(recorder: Recorder, x: Tensor, factor: Tensor, upper: bool) -> Tensor:
-    lower = (factor.mT if upper else factor).double()
-    half = torch.linalg.solve_triangular(lower, x.double(), upper=False)
-    return torch.linalg.solve_triangular(lower.mT, half, upper=True).to(x.dtype)
+    lower = doubled(factor.mH if upper else factor)
+    half = torch.linalg.solve_triangular(lower, doubled(x), upper=False)
+    return torch.linalg.solve_triangular(lower.mH, half, upper=True).to(x.dtype)
 
 
 @rule(aten.cholesky_inverse.default)

@@ -9,6 +9,7 @@ from torch import Tensor
 from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.capture.rules.copies import refuse_smearing
 from multientry.lowering.capture.rules.elementwise import pointwise, wide
+from multientry.lowering.capture.rules.foreach import for_each
 from multientry.lowering.capture.rules.views import require
 from multientry.lowering.ir.graph import Op, Value
 from multientry.lowering.ir.sizes import plain, shape_of
@@ -32,11 +33,18 @@ from multientry.lowering.upstream.operators import (
 )
 from multientry.lowering.upstream.pytrees import pytree
 from multientry.lowering.upstream.tracing import untraced
-from multientry.state.errors import Error, Refusal
+from multientry.state.errors import Refusal
 
 aten = torch.ops.aten
 _EXTREMES = ("amax", "amin", "argmax", "argmin", "max", "min")
 _ABORT_IF_EMPTY = ("amax", "amin", "_log_softmax")
+# These have kernels, but their decompositions give operators that passes and delegates know.
+_DECOMPOSED = (
+    *(aten.mul.Scalar, aten.div.Scalar, aten.rsub.Scalar, aten.masked_fill.Scalar),
+    *(aten.zeros.default, aten.ones.default, aten.arange.default, aten.stack.default),
+)
+# These kernels do not resize their result.
+_FIXED_RESULT = (aten._upsample_bicubic2d_aa.default, aten._upsample_bilinear2d_aa.default)
 # These refuse other dtypes, or compute them in float32.
 _FLOAT_KERNELS = (
     aten._adaptive_avg_pool2d.default,
@@ -54,7 +62,8 @@ _WRITTEN_IN_PYTHON = tuple(
 def record(recorder: Recorder, op: OpOverload, args: tuple[Any, ...], kwargs: Any) -> Any:
     if torch.Tag.inplace_view in op.tags:
         return _change_view(recorder, op, args, kwargs)
-    is_usable = has_kernel(op) and (op not in _FLOAT_KERNELS or wide(args[0].dtype) == torch.float)
+    is_usable = has_kernel(op) and op not in _DECOMPOSED
+    is_usable &= op not in _FLOAT_KERNELS or wide(args[0].dtype) == torch.float
     if is_composite(op) and not is_usable:
         with recorder.decomposing(op):
             return op.decompose(*args, **kwargs)
@@ -66,10 +75,10 @@ def record(recorder: Recorder, op: OpOverload, args: tuple[Any, ...], kwargs: An
     if torch.Tag.nondeterministic_seeded in op.tags:
         raise Refusal(
             f"draws random numbers with {op}, which would differ from eager's.",
-            "Call model.eval(), or pass the random numbers as an argument.",
+            "Draw them outside the method, and pass them as an argument.",
         )
     if name_of(op).startswith("_foreach_"):
-        return _for_each(op, args, kwargs)
+        return for_each(op, args, kwargs)
     if op.namespace == "aten" and op.is_view:
         return _view(recorder, op, args, kwargs)
     if schema_of(op).is_mutable:
@@ -115,16 +124,6 @@ def _from_constants(recorder: Recorder, op: OpOverload, args: tuple[Any, ...], k
     return pytree.tree_map_only(Value, recorder.tensor, stored)
 
 
-def _for_each(op: OpOverload, args: tuple[Any, ...], kwargs: Any) -> Any:
-    """`_foreach_add` and the like, which apply an operator to each tensor of a list."""
-    single = getattr(aten, name_of(op).removeprefix("_foreach_"))
-    results = [
-        single(*(arg[index] if isinstance(arg, list) else arg for arg in args), **kwargs)
-        for index in range(len(next(arg for arg in args if isinstance(arg, list))))
-    ]
-    return results if schema_of(op).returns else None
-
-
 def _view(recorder: Recorder, op: OpOverload, args: tuple[Any, ...], kwargs: Any) -> Any:
     base = recorder.view_of(args[0])
 
@@ -148,6 +147,15 @@ def _change_view(recorder: Recorder, op: OpOverload, args: tuple[Any, ...], kwar
 def _move(recorder: Recorder, x: Tensor, to: Tensor) -> Tensor:
     with untraced(), recorder.fake_mode:
         aten.set_.source_Tensor(x, recorder.blank(to.dtype, to.shape, to.stride()))
+    # A tensor of the model keeps its new shape after the call, as if it had been assigned.
+    for key, (real, fake) in recorder.fakes.items():
+        if fake is x:
+            recorder.repointed[key] = x
+            was = recorder.sources.locate(real)
+            layout = (shape_of(x.shape), shape_of(x.stride()), recorder.view_of(to).offset)
+            is_own = recorder.view_of(to).memory is recorder.memories[was.source]
+            if is_own and layout == (real.shape, was.strides, was.start):
+                del recorder.repointed[key]
     return recorder.place(x, recorder.view_of(to).memory, recorder.view_of(to).offset)
 
 
@@ -215,6 +223,11 @@ def _kernel(recorder: Recorder, op: OpOverload, args: list[Any], like: Any) -> A
         return pytree.tree_map(lambda x: x.view(()), result)
     if torch.Tag.dynamic_output_shape not in op.tags and all(0 in shape_of(x.shape) for x in likes):
         return pytree.tree_map(lambda x: torch.zeros(x.shape, dtype=x.dtype), like)
+    if op in _FIXED_RESULT and not all(isinstance(size, int) for size in shape_of(like.shape)):
+        raise Refusal(
+            "interpolates with antialias=True to a dynamic shape, which ExecuTorch cannot do.",
+            "Give the result a fixed size and batch, or pass antialias=False.",
+        )
     operands = tuple(named.values())
 
     def call() -> list[Value]:
@@ -245,16 +258,20 @@ def _custom(recorder: Recorder, op: OpOverload, args: tuple[Any, ...], kwargs: A
     written = [i for i, a in enumerate(schema.arguments) if a.is_write and given[i] is not None]
     for index in written:
         if not isinstance(given[index], Tensor):
-            raise Error(f"{op} writes to a list of tensors.", "Give it one argument for each.")
+            raise Refusal(
+                f"calls {op}, which writes to a list of tensors.", "Give it one argument for each."
+            )
         others = filter(torch.is_tensor, pytree.tree_leaves(given[:index] + given[index + 1 :]))
         if any(_may_overlap(recorder, given[index], other) for other in others):
-            raise Error(
-                f"{op} writes to memory that it also gets as another argument.", "Clone one."
+            raise Refusal(
+                f"has {op} write to memory that it also gets as another argument.", "Clone one."
             )
     like = recorder.fake_call(op, *args, **kwargs)
     made = [x for x in pytree.tree_leaves(like) if x is not None and all(x is not g for g in given)]
     if not all(map(torch.is_tensor, made)) or op.is_view:
-        raise Error(f"{op} returns a number or a view.", "Make it return new tensors.")
+        raise Refusal(
+            f"calls {op}, which returns a number or a view.", "Make it return new tensors."
+        )
     operands = [_operand(recorder, arg, False) for arg in given]
     versions = [Value(operands[index].dtype, operands[index].shape) for index in written]
     results = [Value(x.dtype, shape_of(x.shape)) for x in made]

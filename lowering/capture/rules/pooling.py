@@ -1,5 +1,10 @@
-"""Pooling in any number of dimensions, from kernels that know only two."""
+"""Pooling in any number of dimensions, from kernels that know only two.
 
+Average pools of volumes have no decompositions. Those of max pools point into the padding when a
+window holds only -inf, choose another NaN than eager, and refuse uneven adaptive windows.
+"""
+
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -12,15 +17,19 @@ from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.capture.rules import rule
 from multientry.lowering.capture.rules.elementwise import wide
 from multientry.lowering.capture.rules.operators import record
-from multientry.lowering.capture.rules.sorting import pick
+from multientry.lowering.capture.rules.unchecked import pick, slices
 
 aten = torch.ops.aten
 
 
-def _each(rank: int, kernel: Any, stride: Any, *others: Any) -> list[list[Any]]:
-    """The options with an entry for every dimension."""
-    lists = ([o] if isinstance(o, int) else list(o) for o in (kernel, stride or kernel, *others))
+def for_each_dimension(rank: int, *options: Any) -> list[list[Any]]:
+    """The options, each as a list with an entry for every dimension."""
+    lists = ([option] if isinstance(option, int) else list(option) for option in options)
     return [option * rank if len(option) == 1 else option for option in lists]
+
+
+def _each(rank: int, kernel: Any, stride: Any, *others: Any) -> list[list[Any]]:
+    return for_each_dimension(rank, kernel, stride or kernel, *others)
 
 
 def _largest(recorder: Recorder, x: Tensor, windows: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
@@ -30,7 +39,7 @@ def _largest(recorder: Recorder, x: Tensor, windows: Sequence[Tensor]) -> tuple[
     # The last dimension goes first, so that a tie goes to the earliest place.
     for dim, table in reversed(list(enumerate(windows, x.dim() - len(windows)))):
         x, places = (
-            record(recorder, aten.index_select.default, (part, dim, table.flatten()), {}).view(
+            slices(recorder, part, dim, table).view(
                 *part.shape[:dim], *table.shape, *part.shape[dim + 1 :]
             )
             for part in (x, places)
@@ -56,14 +65,8 @@ def _max_pool(op: Any, rank: int, recorder: Recorder, x: Tensor, *options: Any) 
     return _largest(recorder, x, windows)
 
 
-@rule(aten.max_pool2d_with_indices.default)
-def max_pool2d_with_indices(recorder: Recorder, *args: Any) -> Any:
-    return _max_pool(aten.max_pool2d_with_indices.default, 2, recorder, *args)
-
-
-@rule(aten.max_pool3d_with_indices.default)
-def max_pool3d_with_indices(recorder: Recorder, *args: Any) -> Any:
-    return _max_pool(aten.max_pool3d_with_indices.default, 3, recorder, *args)
+for _rank, _op in enumerate((aten.max_pool2d_with_indices, aten.max_pool3d_with_indices), 2):
+    rule(_op.default)(functools.partial(_max_pool, _op.default, _rank))
 
 
 @rule(aten.max_pool2d.default)
@@ -77,6 +80,7 @@ def max_pool2d(recorder: Recorder, x: Tensor, *options: Any) -> Any:
 
 @rule(aten.max_pool1d.default)
 def max_pool1d(recorder: Recorder, x: Tensor, *options: Any) -> Any:
+    """PyTorch would compute the indices too, which takes many kernels."""
     flat = [[n, *o] for n, o in zip((1, 1, 0, 1), _each(1, *options[:4]), strict=True)]
     return max_pool2d(recorder, x.unsqueeze(-2), *flat, options[4]).squeeze(-2)
 

@@ -1,4 +1,7 @@
-"""Recurrent layers: unrolled over a short fixed length, and as a loop over any other."""
+"""Recurrent layers: unrolled over a short fixed length, and as a loop over any other.
+
+PyTorch's decompositions always unroll, so they take no dynamic length.
+"""
 
 import functools
 from collections.abc import Callable

@@ -1,6 +1,8 @@
-"""Scatters that reduce, and other operators that come down to indexing."""
+"""Scatters that reduce, and other operators that come down to indexing.
 
-import math
+A rule without a comment has no kernel, and no decomposition that ends in kernels.
+"""
+
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +13,7 @@ from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.capture.rules import rule
 from multientry.lowering.capture.rules.elementwise import wide
 from multientry.lowering.capture.rules.reductions import positions, running
-from multientry.lowering.capture.rules.sorting import pick
+from multientry.lowering.capture.rules.unchecked import pick
 
 aten = torch.ops.aten
 _COMBINE = {"amax": torch.maximum, "amin": torch.minimum, "prod": torch.mul}
@@ -71,6 +73,7 @@ def put(recorder: Recorder, x: Tensor, index: Tensor, source: Tensor, adds: bool
 
 @rule(aten.masked_select.default)
 def masked_select(recorder: Recorder, x: Tensor, mask: Tensor) -> Any:
+    """The kernel takes no complex numbers."""
     x, mask = torch.broadcast_tensors(x, mask)
     return aten.index.Tensor(x.flatten(), [mask.flatten()])
 
@@ -82,6 +85,17 @@ def as_strided_scatter(recorder: Recorder, x: Tensor, source: Tensor, *where: An
     result = x.clone()
     result.as_strided(*where).copy_(source)
     return result
+
+
+@rule(aten.embedding_renorm_.default)
+def embedding_renorm_(
+    recorder: Recorder, table: Tensor, index: Tensor, longest: float, order: float
+) -> Tensor:
+    rows = aten.index.Tensor(table, [index])
+    lengths = torch.linalg.vector_norm(rows, order, -1, keepdim=True)
+    return table.index_put_(
+        [index], rows.where(~(lengths > longest), rows * (longest / (lengths + 1e-7)))
+    )
 
 
 @rule(aten._embedding_bag.default, aten._embedding_bag_forward_only.default)
@@ -99,13 +113,3 @@ def embedding_bag(
         0, bags, rows, ("sum", "mean", "amax")[mode], include_self=False
     )
     return totals.narrow(0, 0, count).clone(), *(index.new_zeros(0) for _ in range(3))
-
-
-@rule(aten.histc.default)
-def histc(recorder: Recorder, x: Tensor, bins: int, low: Any, high: Any) -> Any:
-    if low == high:
-        low, high = (x.min(), x.max()) if math.prod(x.shape) else (x.new_zeros(()),) * 2
-        low, high = torch.where(low == high, low - 1, low), torch.where(low == high, high + 1, high)
-    inside = ((x >= low) & (x <= high)).flatten()
-    place = ((x - low) * bins / (high - low)).flatten().where(inside, 0).long().clamp(max=bins - 1)
-    return x.new_zeros(bins).scatter_add(0, place, inside.to(x.dtype))

@@ -1,4 +1,4 @@
-"""Sorting, and what follows from it. The one kernel that sorts is `topk`."""
+"""Sorting, and what follows from it. The one kernel that sorts is `topk`, and none decomposes."""
 
 import math
 from typing import Any
@@ -8,19 +8,14 @@ from torch import Tensor
 
 from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.capture.rules import rule
-from multientry.lowering.capture.rules.operators import record
 from multientry.lowering.capture.rules.reductions import positions
+from multientry.lowering.capture.rules.unchecked import pick
 from multientry.lowering.capture.rules.views import require
 
 aten = torch.ops.aten
 
 
-def pick(recorder: Recorder, x: Tensor, dim: int, index: Tensor) -> Tensor:
-    """`gather`, with no check, for an index that is in range by construction."""
-    return record(recorder, aten.gather.default, (x, dim, index), {})
-
-
-def _starts_a_run(ordered: Tensor, dim: int) -> Tensor:
+def starts_a_run(ordered: Tensor, dim: int) -> Tensor:
     return (ordered != ordered.roll(1, dim)) | (positions(ordered, dim) == 0)
 
 
@@ -33,7 +28,7 @@ def stable_sort(
         return x.clone(), positions(x, dim)
     size, keys = x.shape[dim], x.byte() if x.dtype == torch.bool else x
     ordered, index = keys.topk(size, dim, largest=descending)
-    is_new = _starts_a_run(ordered, dim) & ~(ordered.isnan() & ordered.roll(1, dim).isnan())
+    is_new = starts_a_run(ordered, dim) & ~(ordered.isnan() & ordered.roll(1, dim).isnan())
     ranks = is_new.cumsum(dim) * size
     return ordered.to(x.dtype), (ranks + index).topk(size, dim, largest=False).values - ranks
 
@@ -107,29 +102,5 @@ def searchsorted(
 
 @rule(aten.bucketize.Tensor, aten.bucketize.Scalar)
 def bucketize(recorder: Recorder, x: Any, boundaries: Tensor, small: bool, right: bool) -> Any:
+    """The decomposition takes six times the kernels, and the kernel is new in ExecuTorch 1.6."""
     return searchsorted(recorder, boundaries, x, small, right, None, None)
-
-
-@rule(aten.unique_consecutive.default)
-def unique_consecutive(
-    recorder: Recorder, x: Tensor, wants_inverse: bool, wants_counts: bool, dim: Any
-) -> Any:
-    if dim is not None and x.dim() != 1:
-        return NotImplemented
-    flat = x.flatten()
-    is_new = _starts_a_run(flat, 0)
-    values, runs = flat[is_new], is_new.cumsum(0) - 1
-    inverse = runs.view(x.shape) if wants_inverse else runs.new_zeros(0)
-    if not wants_counts:
-        return values, inverse, runs.new_zeros(0)
-    return values, inverse, runs.new_zeros(values.shape).index_add(0, runs, torch.ones_like(runs))
-
-
-@rule(aten._unique2.default)
-def unique(
-    recorder: Recorder, x: Tensor, _sorted: bool, wants_inverse: bool, wants_counts: bool
-) -> Any:
-    ordered, order = x.flatten().sort()
-    values, runs, counts = unique_consecutive(recorder, ordered, wants_inverse, wants_counts, None)
-    inverse = pick(recorder, runs, 0, order.argsort()).view(x.shape) if wants_inverse else runs
-    return values, inverse, counts

@@ -1,4 +1,7 @@
-"""Views whose bounds may be known only at run time, with eager's wrapping, clamping and errors."""
+"""Views whose bounds may be known only at run time, with eager's wrapping, clamping and errors.
+
+PyTorch works out a view's shape by branching on its bounds. These rules use arithmetic instead.
+"""
 
 import math
 from typing import Any
@@ -131,11 +134,13 @@ def as_strided(recorder: Recorder, x: Tensor, sizes: Any, strides: Any, offset: 
 
 @rule(aten.alias.default, aten.detach.default)
 def alias(recorder: Recorder, x: Tensor) -> Tensor:
+    """Every subscript starts with this, and asking PyTorch for its shape would slow the trace."""
     return recorder.alias(x, x.shape, x.stride())
 
 
 @rule(aten.detach_.default)
 def detach_(recorder: Recorder, x: Tensor) -> Tensor:
+    """Its tag says that it changes the view, but without autograd it changes nothing."""
     return x
 
 
@@ -186,11 +191,6 @@ def view(recorder: Recorder, x: Tensor, shape: list[Any]) -> Any:
         require(recorder, size >= 0, message)
     require(recorder, math.prod(sizes) == x.numel(), message)
     return recorder.alias(x, sizes, strides)
-
-
-@rule(aten._unsafe_view.default)
-def unsafe_view(recorder: Recorder, x: Tensor, shape: Any) -> Tensor:
-    return x.view(shape)
 
 
 def broadcast_to(recorder: Recorder, x: Tensor, shape: Any) -> Tensor:

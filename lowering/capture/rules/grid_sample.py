@@ -1,0 +1,107 @@
+"""`grid_sample` of images and volumes.
+
+Eager has separate code for the two, and they differ on coordinates that are not finite.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from multientry.lowering.capture.recorder import Recorder
+from multientry.lowering.capture.rules import rule
+from multientry.lowering.capture.rules.elementwise import wide
+from multientry.lowering.capture.rules.operators import record
+from multientry.lowering.capture.rules.unchecked import pick
+from multientry.lowering.capture.rules.views import require
+
+aten = torch.ops.aten
+_BILINEAR, _NEAREST, _BICUBIC = range(3)
+_ZEROS, _BORDER, _REFLECTION = range(3)
+# The image spans -1 to 1. Within this bound, a coordinate's pixel fits an integer.
+_FARTHEST = 2.0**20
+
+
+def _finite(grid: Tensor, padding: int, edge: float) -> Tensor:
+    """The same points at coordinates near the image, with `edge` for those that have none."""
+    near = grid.fmod(4) if padding == _REFLECTION else grid.clamp(-_FARTHEST, _FARTHEST)
+    return near.masked_fill(near.isnan(), edge)
+
+
+def _fill_lost(result: Tensor, grid: Tensor, fill: float) -> Tensor:
+    return result.masked_fill(~grid.isfinite().all(-1).unsqueeze(1), fill)
+
+
+@rule(aten.grid_sampler_2d.default)
+def sample_image(recorder: Recorder, x: Tensor, grid: Tensor, *options: Any) -> Tensor:
+    """The kernel turns a coordinate of NaN into a number, and does not check the sizes."""
+    mode, padding, _ = options
+    _check_sizes(recorder, x, grid)
+    result = record(
+        recorder, aten.grid_sampler_2d.default, (x, _finite(grid, padding, -1), *options), {}
+    )
+    if mode == _BICUBIC or padding == _ZEROS:
+        return _fill_lost(result, grid, 0 if mode == _NEAREST else math.nan)
+    return result
+
+
+@rule(aten.grid_sampler_3d.default)
+def sample_volume(recorder: Recorder, x: Tensor, grid: Tensor, *options: Any) -> Tensor:
+    """There is no kernel, so each point gathers its neighbours along one more dimension."""
+    mode, padding, _ = options
+    _check_sizes(recorder, x, grid)
+    (batch, channels, *space), count = x.shape, math.prod(grid.shape[1:-1])
+    points = _finite(grid.to(wide(x.dtype)), padding, 1).reshape(batch, count, 3)
+    places: Any = 0
+    weights: Any = 1
+    is_inside: Any = True
+    for dim, size in enumerate(space):
+        taps, shares = _neighbours(points.narrow(-1, 2 - dim, 1), size, *options)
+        shape = (batch, 1, count, *(taps.shape[-1] if other == dim else 1 for other in range(3)))
+        taps = taps.view(shape)
+        places = places * size + taps.clamp(0, size - 1).long()
+        weights = weights * shares.view(shape)
+        is_inside = (taps >= 0) & (taps < size) & is_inside
+    index = places.flatten(2).expand(-1, channels, -1)
+    near = pick(recorder, x.flatten(2), 2, index).view(batch, channels, *places.shape[2:])
+    result = (near.where(is_inside, 0) * weights).sum((-3, -2, -1))
+    result = result.view(batch, channels, *grid.shape[1:-1]).to(x.dtype)
+    if mode == _BICUBIC or padding == _ZEROS:
+        return _fill_lost(result, grid, math.nan if mode == _BICUBIC else 0)
+    return result
+
+
+def _check_sizes(recorder: Recorder, x: Tensor, grid: Tensor) -> None:
+    if (grid.dim(), grid.dtype) != (x.dim(), x.dtype):
+        raise RuntimeError("grid_sample needs a grid with the rank and the dtype of its input")
+    require(recorder, grid.shape[-1] == x.dim() - 2, "a grid has the wrong number of coordinates")
+    require(recorder, grid.shape[0] == x.shape[0], "a grid and its input have different batches")
+    for size in x.shape[2:]:
+        require(recorder, size > 0, "the input of grid_sample is empty")
+
+
+def _neighbours(
+    coordinate: Tensor, size: Any, mode: int, padding: int, aligns_corners: bool
+) -> tuple[Tensor, Tensor]:
+    """The pixels around each coordinate in one dimension, and the weight of each."""
+    span, low = (size - 1, 0.0) if aligns_corners else (size, -0.5)
+
+    def padded(pixel: Tensor) -> Tensor:
+        if padding == _REFLECTION:
+            period = pixel.new_full((), torch.sym_max(2 * span, 1))
+            offset = (pixel - low).abs().fmod(period)
+            pixel = torch.minimum(offset, period - offset) + low
+        return pixel if padding == _ZEROS else pixel.clamp(0, size - 1)
+
+    pixel = (coordinate + 1) / 2 * span + low
+    if mode == _NEAREST:
+        return padded(pixel).round(), torch.ones_like(pixel)
+    if mode == _BILINEAR:
+        taps = padded(pixel).floor() + torch.arange(2)
+        return taps, 1 - (taps - padded(pixel)).abs()
+    taps = pixel.floor() + torch.arange(-1, 3)
+    gap = (taps - pixel).abs()
+    # Keys' cubic, with PyTorch's coefficient of -0.75.
+    inner, outer = (1.25 * gap - 2.25) * gap * gap + 1, -0.75 * (gap - 1) * (gap - 2).square()
+    return padded(taps), torch.where(gap <= 1, inner, outer)
