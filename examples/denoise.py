@@ -24,35 +24,26 @@ LONGEST_BLOCK = 1024
 
 
 class Denoiser(nn.Module):
-    """A short-time Fourier transform, a GRU that turns each frequency down, and the inverse.
+    """A short-time Fourier transform, a GRU that turns each frequency down, and the inverse."""
 
-    It maps (batch, 1, samples) to (batch, frames, HOP): the same sound, HOP samples later.
-    """
+    window: torch.Tensor
 
     def __init__(self, width: int = 64) -> None:
         super().__init__()
-        self.analysis = nn.Conv1d(1, 2 * BINS, 2 * HOP, stride=HOP, bias=False)
         self.listen = nn.Linear(BINS, width)
         self.memory = nn.GRU(width, width, batch_first=True)
         self.gain = nn.Linear(width, BINS)
-        self.synthesis = nn.Conv1d(2 * BINS, HOP, 2, bias=False)
-
-        window = torch.hann_window(2 * HOP).sqrt()
-        spectra = torch.fft.rfft(torch.eye(2 * HOP), dim=0)
-        fourier = torch.cat([spectra.real, spectra.imag])
-        inverse = torch.linalg.pinv(fourier) * window[:, None]
-        self.analysis.weight = nn.Parameter((fourier * window)[:, None], requires_grad=False)
-        # Overlap-add: the last frame's second half, plus this frame's first.
-        halves = torch.stack([inverse[HOP:], inverse[:HOP]], -1)
-        self.synthesis.weight = nn.Parameter(halves, requires_grad=False)
+        self.register_buffer("window", torch.hann_window(2 * HOP).sqrt())
 
     def forward(self, sound: torch.Tensor) -> torch.Tensor:
-        real, imaginary = self.analysis(functional.pad(sound, (HOP, 0))).chunk(2, dim=1)
-        loudness = torch.log(real * real + imaginary * imaginary + 1e-4) / 4
+        """From (batch, samples) to the same shape."""
+        spectrum = torch.stft(
+            sound, 2 * HOP, HOP, window=self.window, pad_mode="constant", return_complex=True
+        )
+        loudness = torch.log(spectrum.abs().square() + 1e-4) / 4
         heard, _ = self.memory(self.listen(loudness.transpose(1, 2)))
         gain = self.gain(heard).sigmoid().transpose(1, 2)
-        spectrum = torch.cat([real * gain, imaginary * gain], 1)
-        return self.synthesis(functional.pad(spectrum, (1, 0))).transpose(1, 2)
+        return torch.istft(spectrum * gain, 2 * HOP, HOP, window=self.window, length=sound.shape[1])
 
 
 def voices(count: int, samples: int) -> torch.Tensor:
@@ -88,8 +79,8 @@ def trained(steps: int) -> Denoiser:
     optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
     for _ in range(steps):
         clean = speech[torch.randint(len(speech), (16,))]
-        result = model(clean + noise(16, 64 * HOP)).flatten(1)
-        errors = (result[:, HOP:] - clean[:, 0, :-HOP]).square().mean(1)
+        result = model((clean + noise(16, 64 * HOP))[:, 0])
+        errors = (result - clean[:, 0]).square().mean(1)
         optimizer.zero_grad()
         (errors + 1e-6).log().mean().backward()
         optimizer.step()
@@ -97,11 +88,8 @@ def trained(steps: int) -> Denoiser:
 
 
 def denoise(session: Any, sound: torch.Tensor, block: int) -> torch.Tensor:
-    session.reset()
-    # Silence at the end pushes out the samples that the model still holds.
-    blocks = functional.pad(sound, (0, 2 * HOP)).split(block)
-    played = [session.step(samples[None, None]).flatten() for samples in blocks]
-    return torch.cat(played)[HOP : HOP + len(sound)]
+    played = [session.step(samples[None]) for samples in sound.split(block)]
+    return torch.cat([*played, session.flush()], dim=1)[0]
 
 
 def signal_to_noise(sound: torch.Tensor, clean: torch.Tensor) -> float:
@@ -122,10 +110,12 @@ def main(arguments: list[str] | None = None) -> None:
     clean = voices(1, 5 * RATE).flatten()
     noisy = wav.read(options.file, RATE) if options.file else clean + 0.05 * torch.randn(5 * RATE)
 
-    path = Path(f"denoiser-{options.training_steps}.pte")
+    path = Path(f"stft-denoiser-{options.training_steps}.pte")
     if not path.exists():
         print(f"Training and exporting {path}, which later runs reuse.", file=sys.stderr)
-        recipes.streaming(trained(options.training_steps), chunk=LONGEST_BLOCK).export().save(path)
+        model, example = trained(options.training_steps), torch.zeros(1, HOP)
+        builder = recipes.streaming(model, chunk=LONGEST_BLOCK, example=example, time_dim=1)
+        builder.export().save(path)
 
     result = denoise(multientry.load(path), noisy, options.block)
     wav.write(options.output, result, RATE)

@@ -72,10 +72,8 @@ def test_the_denoiser_streams_its_models_result_and_removes_noise(example, capsy
     assert after > before + 1
     assert len(wavfile.read("denoised.wav")[1]) == 80_000
 
-    hop, model = names["HOP"], names["trained"](24)
-    sound = names["voices"](1, 20 * hop)
-    expected = model(sound).detach().flatten()[hop:]
-    session = multientry.load("denoiser-24.pte")
+    model, sound = names["trained"](24), names["voices"](1, 2500)[0]
+    session = multientry.load("stft-denoiser-24.pte")
     for block in (37, 1024):
-        result = names["denoise"](session, sound.flatten(), block)
-        torch.testing.assert_close(result[:-hop], expected)
+        result = names["denoise"](session, sound[0], block)
+        torch.testing.assert_close(result, model(sound)[0].detach())

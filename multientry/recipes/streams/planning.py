@@ -1,192 +1,225 @@
-"""Turning two recordings of a model, on signals of different lengths, into stages."""
+"""Turning the recordings of a model into stages, a call at a time."""
 
-import itertools
+import contextlib
 from typing import Any
 
-from attrs import evolve, frozen
-from torch import nn
+import torch
+from attrs import evolve
 
-from multientry.lowering.upstream.pytrees import pytree
-from multientry.recipes.streams import framewise, windows
-from multientry.recipes.streams.framewise import FRAMEWISE
-from multientry.recipes.streams.recording import Call, Recording, Ref, refs_of
-from multientry.recipes.streams.stages import Clock, Framewise, Output, Reach, Recurrence, Window
+from multientry.recipes.streams import moves, upsampling
+from multientry.recipes.streams.attention import FUSED, add_attention
+from multientry.recipes.streams.chunks import Ref
+from multientry.recipes.streams.clocks import Timing
+from multientry.recipes.streams.framewise import add_framewise
+from multientry.recipes.streams.moves import Move
+from multientry.recipes.streams.positions import add_positions
+from multientry.recipes.streams.recording import Call, Operand, leaves_of, writes
+from multientry.recipes.streams.stages import Apply, Recurrence
+from multientry.recipes.streams.stream import Output, Stream
+from multientry.recipes.streams.tracks import Stages, Track, track_of
+from multientry.recipes.streams.trials import Trials
 from multientry.state.errors import Error
 
+_RULES = moves.RULES | upsampling.RULES
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 
-@frozen(eq=False)
-class _Track:
-    """How one of the model's tensors is streamed.
-
-    `ref` names its frames, which come by `clock`. On a whole signal it has the length that
-    `whole` gives. The two differ by the `padding` that `padder` put at the start, which waits
-    for the next window, and by frames at the end that only the padding of `culprit` made possible.
-    """
-
-    ref: Ref
-    axis: int
-    clock: Clock
-    whole: Clock
-    padding: int = 0
-    fill: float | None = 0.0
-    padder: Call | None = None
-    culprit: Call | None = None
-
-
-def plan(short: Recording, long: Recording, axis: int, name: str) -> tuple[list[nn.Module], Any]:
-    """The stages, and the model's result with an Output for each signal in it."""
-    if [call.name for call in short.calls] != [call.name for call in long.calls]:
-        raise Error(
-            f"{name} cannot stream: its Python code runs differently on a longer signal.",
-            "Replace a loop over frames with nn.LSTM, nn.GRU or nn.RNN.",
-        )
-    planner = _Planner(short, long, axis)
-    for call, twin in zip(short.calls, long.calls, strict=True):
-        planner.add(call, twin)
-    outputs = planner.outputs(short.result)
-    if outputs is None:
-        raise Error(
-            f"{name} cannot stream: it returns no signal.", "Return the frames it computes."
-        )
-    return planner.stages, outputs
+def plan(trials: Trials, axis: int) -> Stream | None:
+    """None if the model returns no signal."""
+    first = trials.main.signal
+    signal = Ref(first.shape, first.dtype, axis)
+    planner = _Planner(trials, {first: track_of(signal, Timing())})
+    for call in trials.main.calls:
+        if call.is_signal:
+            planner.add(call)
+        elif any(operand.is_signal for operand in call.operands):
+            planner.add_factory(call)
+    outputs = planner.outputs(trials.main.result)
+    return None if outputs is None else Stream(planner.stages, signal, outputs)
 
 
 class _Planner:
-    def __init__(self, short: Recording, long: Recording, axis: int) -> None:
-        self.stages: list[nn.Module] = []
-        self._short, self._long = short.tensors, long.tensors
-        self._tracks = {Ref(0): _Track(Ref(0), axis, Clock(), Clock())}
-        self._samples = {Ref(number): tensor for number, tensor in enumerate(short.tensors)}
-        self._spare = map(Ref, itertools.count(len(short.tensors)))
+    """A tensor that cannot stream has an Error for a track, raised if a result depends on it."""
 
-    def add(self, call: Call, twin: Call) -> None:
-        refs = refs_of(call.arguments)
-        if any(ref not in self._tracks for ref in refs):
-            raise call.refusal(
-                "it reads a recurrent layer's final state, which needs the whole signal",
-                "Use that layer's output, which has every frame.",
-            )
-        first, axis = refs[0].number, self._tracks[refs[0]].axis
-        motion = windows.motion(call, self._short[first].shape, axis)
-        if call.name in _RECURRENT:
-            self._add_recurrence(call)
-        elif motion is None:
-            self._add_framewise(call, twin)
-        else:
-            other = windows.motion(twin, self._long[first].shape, axis)
-            if other is None or motion != other:
-                raise call.refusal(
-                    f"what {call.name} adds or cuts depends on the signal's length",
-                    "Pad and cut by fixed amounts.",
-                )
-            self._add_motion(call, self._tracks[refs[0]], motion)
+    def __init__(self, trials: Trials, tracks: dict[Operand, Track | Error]) -> None:
+        self.stages = Stages()
+        self._trials, self._tracks = trials, tracks
+        self._final_states: set[Operand] = set()
+        # The calls that made each tensor with two time axes, such as attention's scores.
+        self._scores: dict[Operand, list[Call]] = {}
 
-    def outputs(self, result: Any) -> Any:
+    def add(self, call: Call) -> None:
+        try:
+            self._tracks.update(zip(call.results, self._planned(call), strict=True))
+        except Error as error:
+            # A write may reach a result through another view of the same memory.
+            if writes(call.name) and isinstance(self._tracks.get(call.operands[0]), Track):
+                raise
+            self._tracks.update(dict.fromkeys(call.results, error))
+
+    def add_factory(self, call: Call) -> None:
+        """`zeros_like(x)` keeps pace with `x`. If it cannot, its readers see it as a constant."""
+        with contextlib.suppress(Error):
+            self._tracks.update(zip(call.results, self._planned(call), strict=True))
+
+    def outputs(self, result: Any, path: tuple[Any, ...] = ()) -> Any:
         """The result without recurrent layers' final states, which the program keeps itself."""
-        if isinstance(result, Ref) and result in self._tracks:
-            track = self._settled(self._tracks[result])
-            if track.whole != track.clock:
-                assert track.culprit is not None
-                raise track.culprit.refusal(
-                    "its padding on the right makes it look ahead", windows.PAD_LEFT
-                )
-            return Output(result, track.ref, track.axis, track.clock)
         if isinstance(result, dict):
-            named = {key: self.outputs(value) for key, value in result.items()}
+            named = {key: self.outputs(value, (*path, key)) for key, value in result.items()}
             return {key: value for key, value in named.items() if value is not None} or None
-        if isinstance(result, tuple | list):
-            kept = [output for output in map(self.outputs, result) if output is not None]
+        if isinstance(result, tuple):
+            found = [self.outputs(value, (*path, at)) for at, value in enumerate(result)]
+            kept = [output for output in found if output is not None]
             return kept[0] if len(kept) == 1 else tuple(kept) or None
-        return None
+        if result is None or not result.is_signal or result in self._final_states:
+            return None
+        track = self.stages.windowed(self._unfolded(result, result.maker))
+        return Output(track.ref, track.timing, path)
 
-    def _add_recurrence(self, call: Call) -> None:
-        source, *others = call.arguments[0]
-        *_, bidirectional, batch_first = others
-        if bidirectional:
+    def _track(self, operand: Operand, reader: Call) -> Track:
+        """Tensors that do not follow from the signal are planned only once a stream needs them."""
+        if operand not in self._tracks:
+            maker, inputs = operand.maker, operand.maker.operands if operand.maker else ()
+            if maker and any(self._is_stream(each) and not each.is_signal for each in inputs):
+                self.add(maker)
+            else:
+                peers = [track for track in self._tracks.values() if isinstance(track, Track)]
+                found = add_positions(operand, reader, peers, self._trials, self.stages)
+                self._tracks[operand] = found
+        track = self._tracks[operand]
+        if isinstance(track, Error):
+            raise track
+        return track
+
+    def _is_stream(self, operand: Operand) -> bool:
+        return operand.is_signal or bool(self._trials.time_axes(operand))
+
+    def _unfolded(self, operand: Operand, reader: Call) -> Track:
+        track = self._track(operand, reader)
+        if track.ref.folds > 1:
+            raise reader.refusal(
+                "its time axis is joined to an earlier axis", "Reshape it to keep the two apart."
+            )
+        return track
+
+    def _planned(self, call: Call) -> list[Any]:
+        def track(operand: Operand) -> Track:
+            return self._track(operand, call)
+
+        earlier = [c for operand in call.operands for c in self._scores.get(operand, ())]
+        calls = [*dict.fromkeys(earlier), call]
+        if call.is_signal and all(len(self._trials.time_axes(r)) == 2 for r in call.results):
+            self._scores |= dict.fromkeys(call.results, calls)
+            refusal = call.refusal(
+                f"{call.name} pairs each frame with every other", "Do not return attention weights."
+            )
+            return [refusal] * len(call.results)
+        # Each of the calls that are known by name works on its first stream.
+        streams = [o for o in call.operands if o.is_signal] or call.operands[:1]
+        subject = streams[0]
+        if earlier or (call.name == FUSED and track(subject).ref.axis == len(subject.shape) - 2):
+            return [add_attention(calls, track, self._trials, self.stages)]
+        is_first = subject is call.operands[0] and bool(call.arguments[0])
+        if call.name in _RULES and len(streams) == 1 and (is_first or "cat" in call.name):
+            if self._is_stream(subject) and (moved := self._moved(call, subject)):
+                return [moved]
+        elif call.name in _RECURRENT and track(subject).ref.axis == int(call.arguments[0][-1]):
+            return self._recurrent(call, subject)
+        elif call.name == "cumsum" and (total := self._running_total(call, subject)):
+            return [total]
+        return add_framewise(call, track, self._trials, self.stages)
+
+    def _recurrent(self, call: Call, source: Operand) -> list[Any]:
+        (_, *others), _ = self._trials.arguments(call)
+        if others[-2]:
             raise call.refusal("it is bidirectional", "Use bidirectional=False.")
-        track = self._settled(self._tracks[source])
-        if refs_of(others) or track.axis != int(batch_first):
+        if leaves_of(Operand, others):
             raise call.refusal(
-                "it does not run along time from a fixed state",
-                "Check its batch_first, and the recipe's time_dim.",
+                "its initial state depends on the signal", "Start it from zeros, or a parameter."
             )
-        result = call.results[0]
-        self.stages.append(Recurrence(call.function, (track.ref, *others), result, track.clock))
-        self._tracks[result] = evolve(track, ref=result)
+        track = self.stages.windowed(self._unfolded(source, call))
+        result, *final = call.results
+        ref = Ref(result.shape, result.dtype, track.ref.axis)
+        self.stages.add(Recurrence(call.function, (track.ref, *others), ref, track.timing))
+        self._final_states.update(final)
+        refusal = call.refusal(
+            "the model reads its final state, which needs the whole signal",
+            "Use the layer's output, which has every frame.",
+        )
+        return [track_of(ref, track.timing), *[refusal] * len(final)]
 
-    def _add_framewise(self, call: Call, twin: Call) -> None:
-        tracks = {ref: self._settled(self._tracks[ref]) for ref in refs_of(call.arguments)}
-        first = next(iter(tracks))
-        axes = [self._time_axis(ref) for ref in call.results]
-        mixes = call.refusal(f"{call.name} mixes frames, or changes their number", FRAMEWISE)
-        if -1 in axes or len({track.whole for track in tracks.values()}) > 1:
-            raise mixes
-        short, long = (run[first.number].shape for run in (self._short, self._long))
-        lengths = (short[tracks[first].axis], long[tracks[first].axis])
-        arguments = framewise.with_lengths(call, twin, lengths)
-        inputs = {ref: (self._samples[ref], track.axis) for ref, track in tracks.items()}
-        if not framewise.is_framewise(call.function, arguments, inputs, axes):
-            raise mixes
-        # Branches that meet wait for the slowest.
-        slowest = min(tracks.values(), key=lambda track: track.clock.offset)
-        aligned = {
-            ref: self._window(track, Reach(), slowest.clock) for ref, track in tracks.items()
-        }
-        arguments = pytree.tree_map_only(Ref, lambda ref: aligned[ref].ref, arguments)
-        self.stages.append(Framewise(call.function, arguments, call.results, slowest.clock))
-        for ref, axis in zip(call.results, axes, strict=True):
-            self._tracks[ref] = evolve(slowest, ref=ref, axis=axis)
+    def _running_total(self, call: Call, source: Operand) -> Track | None:
+        result, axis = call.results[0], self._track(source, call).ref.axis
+        if call.named(dim=None)["dim"] % len(source.shape) != axis:
+            return None
+        track = self.stages.windowed(self._unfolded(source, call))
+        ref = Ref(result.shape, result.dtype, axis)
+        # Eager sums in double precision too.
+        total = ref.blank(1).to(torch.float64 if ref.dtype.is_floating_point else ref.dtype)
+        self.stages.add(Recurrence(_cumsum, (track.ref, total, axis, ref.dtype), ref, track.timing))
+        return track_of(ref, track.timing)
 
-    def _add_motion(self, call: Call, track: _Track, motion: windows.Motion) -> None:
-        if motion.left > 0 and track.padding and track.fill != motion.fill:
-            raise call.refusal("it pads what is already padded with another value", "Pad once.")
-        if motion.left > 0:
-            track = evolve(track, fill=motion.fill, padder=call)
-        if motion.right > 0 and track.whole == track.clock.padded(track.padding):
-            track = evolve(track, culprit=call)
-        whole = track.whole.padded(motion.left + motion.right)
-        track = evolve(track, padding=track.padding + motion.left, whole=whole)
-        slides = motion.step > 1 or (motion.rest is not None and call.name != "pad")
+    def _moved(self, call: Call, subject: Operand) -> Track | None:
+        """None if the call does nothing along time, whatever the signal's length."""
+        track, at = self._track(subject, call), call.operands.index(subject)
+        axis, known = track.ref.axis, {}
+
+        def moves_by_length() -> dict[int, list[Move]]:
+            for length, twin in self._trials.twins(call).items():
+                if length not in known:
+                    found = twin and _RULES[call.name](twin, twin.operands[at].shape, axis)
+                    known[length] = found or []
+            return known
+
+        self._trials.record_around(track.whole)
+        if not any(moves_by_length().values()):
+            return None
+        track = self._unfolded(subject, call)
+        varies = call.refusal(
+            f"what {call.name} adds or cuts depends on the signal's length",
+            "Pad with F.pad, and cut, by fixed amounts or at the end to a whole number of blocks.",
+        )
+        for index, move in enumerate(next(filter(None, known.values()))):
+
+            def ends(index: int = index, move: Move = move, track: Any = track) -> dict[int, int]:
+                found = {}
+                for length, all_moves in moves_by_length().items():
+                    twin = all_moves[index] if index < len(all_moves) else Move()
+                    if twin != move:
+                        raise varies
+                    found[length] = track.whole.at(length) if twin.end is None else twin.end
+                return found
+
+            end = self._trials.clock(ends, track.whole)
+            if end is None:
+                raise varies
+            # Only a recording in which the call pads shows what it pads with.
+            widest = max(known, key=lambda n: (ends()[n] - track.whole.at(n), bool(known[n])))
+            fill = known[widest][index].fill if known[widest] else move.fill
+            track = self._slid(call, self.stages.resized(track, move.left, end, fill), move)
+        return track
+
+    def _slid(self, call: Call, track: Track, move: Move) -> Track:
+        self._trials.need_frames(call, track.whole.windowed(move.span, move.step))
+        # Padding at the start waits for the next window, whose buffer then starts out filled.
+        slides = move.step > 1 or (move.rest is not None and call.name != "pad")
         if slides or track.padding <= 0:
-            track = self._taken(track, motion.span, motion.step)
-        (result,) = call.results
-        if motion.rest is not None:
-            function, args, kwargs = motion.rest
-            self.stages.append(
-                Framewise(function, ((track.ref, *args), kwargs), (result,), track.clock)
-            )
-            track = evolve(track, ref=result)
-        self._tracks[result] = track
-
-    def _settled(self, track: _Track) -> _Track:
-        return self._taken(track, 1, 1)
-
-    def _taken(self, track: _Track, span: int, step: int) -> _Track:
-        """The track after a window has passed over it and its padding."""
-        whole = track.whole.windowed(span, step)
-        earliest = track.clock.padded(track.padding).windowed(span, step)
-        clock = Clock(whole.stride, min(whole.offset, earliest.offset))
-        if clock.offset >= clock.stride:
-            assert track.padder is not None
-            raise track.padder.refusal(
-                "its padding would give frames before any signal came",
-                "Pad by at most (kernel_size - 1) * dilation, right before the convolution.",
-            )
-        reach = Reach(span, step, track.padding, track.fill)
-        return evolve(self._window(track, reach, clock), whole=whole, padding=0, fill=0.0)
-
-    def _window(self, track: _Track, reach: Reach, clock: Clock) -> _Track:
-        if (reach.span, reach.step, reach.padding, clock) == (1, 1, 0, track.clock):
+            track = self.stages.windowed(track, move.span, move.step)
+        if move.rest is None:
             return track
-        ref, like = next(self._spare), self._samples[track.ref]
-        self._samples[ref] = like
-        self.stages.append(Window((track.ref, ref), (track.clock, clock), reach, like, track.axis))
-        return evolve(track, ref=ref, clock=clock)
+        function, args, kwargs = move.rest
+        one, two = (
+            function(track.ref.blank(frames), *args, **kwargs)
+            for frames in (move.span, move.span + move.step)
+        )
+        axis = next(axis for axis in range(one.dim()) if one.shape[axis] != two.shape[axis])
+        ref, gain = Ref(tuple(one.shape), one.dtype, axis), one.shape[axis]
+        self.stages.add(Apply(function, ((track.ref, *args), kwargs), [ref], track.timing))
+        return evolve(
+            track, ref=ref, timing=track.timing.times(gain), whole=track.whole.times(gain)
+        )
 
-    def _time_axis(self, ref: Ref) -> int:
-        """The one axis that grows with the signal, or -1."""
-        short, long = self._short[ref.number].shape, self._long[ref.number].shape
-        axes = [axis for axis, (a, b) in enumerate(zip(short, long, strict=False)) if a != b]
-        return axes[0] if len(axes) == 1 and len(short) == len(long) else -1
+
+def _cumsum(x: torch.Tensor, total: torch.Tensor, axis: int, dtype: torch.dtype) -> Any:
+    sums = x.to(total.dtype).cumsum(axis) + total
+    return sums.to(dtype), sums.narrow(axis, sums.shape[axis] - 1, 1)

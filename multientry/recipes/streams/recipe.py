@@ -1,20 +1,25 @@
-"""From a model of whole signals to a builder with `step` and `reset`."""
+"""From a model of whole signals to a builder with `step` and `flush`."""
 
-import copy
+import functools
+import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
 from multientry.builder import Builder
-from multientry.lowering.upstream.pytrees import pytree
-from multientry.recipes.common import agree, check_sizes, varying, working_copy
+from multientry.recipes.common import check_sizes, varying, working_copy
 from multientry.recipes.streams.planning import plan
-from multientry.recipes.streams.recording import Recording, record
-from multientry.recipes.streams.stages import Output, Stream
+from multientry.recipes.streams.rehearsal import rehearse
+from multientry.recipes.streams.stream import Stream
+from multientry.recipes.streams.trials import Rejected, TooShort, Trials
 from multientry.state.errors import Error
 
-_LONGEST_TRIAL = 2**16
+# In frames. A model that rejects every signal up to the first length is taken to reject all.
+_LONGEST_REJECTED = 2**16
+_LONGEST_TRIAL = 2**20
+_STRIDED = (nn.Conv1d, nn.Conv2d, nn.AvgPool1d, nn.MaxPool1d, nn.AvgPool2d, nn.MaxPool2d)
 
 
 def streaming(
@@ -24,11 +29,11 @@ def streaming(
     example: torch.Tensor | None = None,
     time_dim: int | None = None,
 ) -> Builder:
-    """A builder whose `step(signal)` takes 1 to `chunk` frames, and `reset()` starts anew.
+    """A builder whose `step(signal)` takes 1 to `chunk` frames, and `flush()` ends the signal.
 
-    The results of all steps, joined along time, are the model's on the whole signal. After a
-    stride a step may return no frames. The model is any mix of recurrent layers, causal
-    convolutions, and layers that work on each frame alone.
+    The results of all steps and of `flush`, joined along time, are the model's on the whole
+    signal. A step returns the frames that are complete, which may be none, and `latency()` says
+    how far they lag behind. `flush` and `reset` both start a new signal.
 
     The signal's layout is that of the first layer, with a batch of 1. For another, pass an
     `example` of any length, and `time_dim` if the first layer does not tell which axis is time.
@@ -37,21 +42,16 @@ def streaming(
     """
     check_sizes(chunk=chunk)
     model = working_copy(model)
-    name = type(model).__name__
     example, axis = _layout(model, example, time_dim)
-    length, stride = _trial_length(model)
-    length = max(length, min(example.shape[axis], _LONGEST_TRIAL))
     with torch.no_grad():
-        short = _record(model, _trial(example, axis, length))
-        long = _record(model, _trial(example, axis, length + stride * -(-length // stride)))
-        stages, outputs = plan(short, long, axis, name)
-        signal = _trial(example, axis, length + 1)
-        _rehearse(model, Stream(copy.deepcopy(stages), outputs, axis, length + 1), signal)
-    stream = Stream(stages, outputs, axis, chunk)
+        stream = _streamed(model, example, axis)
+    stream.longest = chunk
     builder = Builder(stream)
     builder.method(stream.step, **varying(example, axis, chunk))
+    builder.method(stream.flush)
     builder.reset()
     builder.constant("chunk", chunk)
+    builder.constant("latency", stream.latency)
     return builder
 
 
@@ -75,7 +75,7 @@ def _layout(model: nn.Module, example: Any, time_dim: int | None) -> tuple[torch
 def _first_layer_input(model: nn.Module) -> tuple[torch.Tensor | None, int]:
     """One frame that the first layer with weights would take, and its time axis."""
     for layer in model.modules():
-        if isinstance(layer, nn.Conv1d):
+        if isinstance(layer, nn.Conv1d | nn.ConvTranspose1d):
             return torch.zeros(1, layer.in_channels, 1), -1
         if isinstance(layer, nn.RNNBase):
             return torch.zeros(1, 1, layer.input_size), -2 if layer.batch_first else -3
@@ -86,21 +86,51 @@ def _first_layer_input(model: nn.Module) -> tuple[torch.Tensor | None, int]:
     return None, -1
 
 
-def _trial_length(model: nn.Module) -> tuple[int, int]:
-    """A length that leaves several frames after every layer, and the product of the strides."""
-    reach, stride = 0, 1
-    for layer in model.modules():
-        kernel, step, dilation = (
-            _largest(getattr(layer, name, 1)) for name in ("kernel_size", "stride", "dilation")
-        )
-        reach += (kernel - 1) * dilation * stride
-        stride = min(stride * step, _LONGEST_TRIAL // 16)
-    return min(reach + 8 * stride + 64, _LONGEST_TRIAL), stride
+def _streamed(model: nn.Module, example: torch.Tensor, axis: int) -> Stream:
+    """Tries ever longer signals, until one shows all that the model does."""
+    name, signal_of = type(model).__name__, functools.partial(_trial, example, axis)
+    error = None
+    for length in _trial_lengths(model, example.shape[axis]):
+        try:
+            trials = Trials(model, signal_of, length)
+            stream = plan(trials, axis)
+        except TooShort as short:
+            error = short.error
+            continue
+        except Rejected as rejected:
+            error = error or Error(
+                f"{name} does not run on one signal of shape {rejected.shape}: "
+                f"{rejected.__cause__}",
+                "Pass example=, an input that it takes, and time_dim=, its time axis.",
+            )
+            if length > _LONGEST_REJECTED:
+                break
+            continue
+        if stream is None:
+            raise Error(
+                f"{name} cannot stream: it returns no signal.", "Return the frames it computes."
+            )
+        rehearse(model, stream, signal_of, trials)
+        return stream
+    assert error is not None
+    raise error
 
 
-def _largest(size: Any) -> int:
-    sizes = size if isinstance(size, tuple | list) else [size]
-    return max((size for size in sizes if isinstance(size, int) and size > 0), default=1)
+def _trial_lengths(model: nn.Module, given: int) -> Iterator[int]:
+    """Some models take only multiples of a block, which their strides or the example hint at."""
+    strides = (layer.stride for layer in model.modules() if isinstance(layer, _STRIDED))
+    block = min(math.prod(int(torch.tensor(stride).max()) for stride in strides), 4096)
+    first = max(8 * block, -(-64 // block) * block)
+    if given > first:
+        yield min(given, _LONGEST_TRIAL)
+    yield first
+    for other in (given, 240):
+        if math.lcm(block, other) <= max(2 * first, 4096):
+            block = math.lcm(block, other)
+    length = -(-2 * first // block) * block
+    while length <= _LONGEST_TRIAL:
+        yield length
+        length *= 2
 
 
 def _trial(example: torch.Tensor, axis: int, length: int) -> torch.Tensor:
@@ -108,29 +138,3 @@ def _trial(example: torch.Tensor, axis: int, length: int) -> torch.Tensor:
     frames = torch.randint(example.shape[axis], (length,), generator=generator)
     signal = example.index_select(axis, frames)
     return torch.rand(signal.shape, generator=generator) if signal.is_floating_point() else signal
-
-
-def _record(model: nn.Module, signal: torch.Tensor) -> Recording:
-    try:
-        return record(model, signal)
-    except (AssertionError, IndexError, RuntimeError, TypeError, ValueError) as error:
-        raise Error(
-            f"{type(model).__name__} does not run on one signal of shape {tuple(signal.shape)}: "
-            f"{error}\nPass example=, an input that it takes, and time_dim=, its time axis."
-        ) from error
-
-
-def _rehearse(model: nn.Module, stream: Stream, signal: torch.Tensor) -> None:
-    """Catches what no single call shows, such as state that the model keeps for itself."""
-    whole = _record(model, signal)
-    steps = [stream.step(piece) for piece in signal.tensor_split([1, 3, 6, 11, 40], stream.axis)]
-
-    def matches(output: Output, *pieces: torch.Tensor) -> bool:
-        return agree(torch.cat(pieces, output.axis), whole.tensors[output.origin.number])
-
-    if not all(pytree.tree_leaves(pytree.tree_map(matches, stream.outputs, *steps))):
-        raise Error(
-            f"{type(model).__name__} cannot stream: chunk by chunk it gives other results than on "
-            "the whole signal.",
-            "Check that it keeps no state of its own, and writes to no view.",
-        )

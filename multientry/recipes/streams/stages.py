@@ -1,198 +1,167 @@
 """The pieces of a streamed model. Each takes the new frames of its inputs and makes its own.
 
-How many frames a stage makes follows from how many the signal has had, by its `Clock`. After a
-stride that may be none. A tensor then still holds one frame, of no meaning, which reaches
-neither the state nor the caller: kernels never see an empty tensor.
+How many frames a stage makes follows from how many the signal has had, by its `Timing`. That may
+be none. A tensor then still holds a few frames, of no meaning, which reach neither the state nor
+the caller: kernels never see an empty tensor.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from attrs import frozen
 from torch import nn
 
-from multientry.lowering.upstream.pytrees import pytree
-from multientry.recipes.streams.recording import Ref, tensors_of
+from multientry.recipes.streams.chunks import Chunk, Ref, bounded, filled
+from multientry.recipes.streams.clocks import Clock, Timing, lead
+from multientry.recipes.streams.recording import leaves_of
+
+# A constant, "replicate" or "reflect".
+Fill = float | str
 
 
-@frozen
-class Clock:
-    """After t frames of signal, a tensor has had (t + offset) // stride frames, or none."""
+class Stage(nn.Module):
+    """`timing` is that of what the stage makes."""
 
-    stride: int = 1
-    offset: int = 0
-
-    def frames(self, seen: torch.Tensor) -> torch.Tensor:
-        return (seen + self.offset).clamp(min=0) // self.stride
-
-    def padded(self, frames: int) -> "Clock":
-        return Clock(self.stride, self.offset + frames * self.stride)
-
-    def windowed(self, span: int, step: int) -> "Clock":
-        return Clock(self.stride * step, self.padded(step - span).offset)
-
-
-@frozen
-class Length:
-    """Stands, in a call's arguments, for the number of frames in the chunk."""
-
-
-class Chunk:
-    """One call of `step`: its tensors so far, and how many frames each clock has in it."""
-
-    def __init__(self, signal: torch.Tensor, axis: int, seen: Any, longest: int) -> None:
-        self.tensors = {Ref(0): signal}
-        self.seen, self.longest = seen, longest
-        self._size = signal.shape[axis]
-        self._numbers: dict[tuple[Clock, int], int] = {}
-
-    def fresh(self, clock: Clock) -> torch.Tensor:
-        return clock.frames(self.seen + self._size) - clock.frames(self.seen)
-
-    def count(self, clock: Clock, least: int = 0) -> int:
-        """The new frames, as a size. Tensors hold `count(clock, 1)` frames."""
-        if clock == Clock():
-            return self._size
-        if (clock, least) not in self._numbers:
-            most = -(-self.longest // clock.stride)
-            self._numbers[clock, least] = _bounded(self.fresh(clock), least, most)
-        return self._numbers[clock, least]
-
-
-class Framewise(nn.Module):
-    """A call that treats each frame alone."""
-
-    def __init__(self, function: Any, arguments: Any, results: tuple[Ref, ...], clock: Clock):
+    def __init__(self, timing: Timing) -> None:
         super().__init__()
-        self.function, self.arguments = function, arguments
-        self.results, self.clock = results, clock
+        self.timing = timing
+
+    def restart(self) -> None:
+        """Puts its state back as it was before any signal."""
+
+
+class Apply(Stage):
+    """A call that needs no frames but those that it is given."""
+
+    def __init__(self, function: Any, arguments: Any, results: list[Ref], timing: Timing) -> None:
+        super().__init__(timing)
+        self.function, self.arguments, self.results = function, arguments, results
 
     def forward(self, chunk: Chunk) -> None:
-        args, kwargs = filled(self.arguments, chunk.tensors, lambda: chunk.count(self.clock, 1))
-        made = tensors_of(self.function(*args, **kwargs))
+        args, kwargs = filled(self.arguments, chunk, self.timing)
+        made = leaves_of(torch.Tensor, self.function(*args, **kwargs))
         chunk.tensors.update(zip(self.results, made, strict=True))
 
 
 @frozen
 class Reach:
-    """Frame j of the result reads `span` frames of the source, from j * step - padding on.
+    """Frame j of a result reads `span` frames of its source, from j * step - padding on.
 
-    `fill` is the value of the padding, or None if it repeats the first frame.
+    `fills` say what lies before the source's first frame, and after its last. With its padding
+    at both ends the source has `padded` frames, of which at most `overhang` follow its last.
     """
 
-    span: int = 1
-    step: int = 1
-    padding: int = 0
-    fill: float | None = 0.0
+    span: int
+    step: int
+    padding: int
+    overhang: int
+    padded: Clock
+    fills: tuple[Fill, Fill]
 
 
-class Window(nn.Module):
-    """Puts the past in front of the new frames, so that an unpadded convolution can follow."""
+class Window(Stage):
+    """Gives the frames that the new ones of a result read, so that an unpadded call can follow.
+
+    It keeps as many past frames as that takes. With a span of 1 it delays, pads or cuts a stream.
+    """
 
     past: torch.Tensor
 
     def __init__(
-        self, refs: tuple[Ref, Ref], clocks: tuple[Clock, Clock], reach: Reach, like: Any, axis: int
+        self, source: Ref, result: Ref, before: Timing, after: Timing, reach: Reach
     ) -> None:
-        super().__init__()
-        self.refs, self.clocks, self.reach, self.axis = refs, clocks, reach, axis
-        earliest = clocks[0].padded(reach.padding).windowed(reach.span, reach.step)
-        delay = -((clocks[1].offset - earliest.offset) // clocks[0].stride)
-        self.kept = max(reach.span - 1 + delay, reach.padding)
+        super().__init__(after)
+        self.source, self.result, self.before, self.reach = source, result, before, reach
+        self.kept = max(lead(before.ready, after.ready.times(reach.step)) + reach.padding, 0)
+        if reach.overhang and isinstance(reach.fills[1], str):
+            self.kept = max(self.kept, reach.overhang + 1 if reach.fills[1] == "reflect" else 1)
+        self.initial = 0 if isinstance(reach.fills[0], str) else reach.fills[0]
         if self.kept:
-            shape = (*like.shape[:axis], self.kept, *like.shape[axis + 1 :])
-            self.register_buffer("past", like.new_full(shape, reach.fill or 0))
+            self.register_buffer("past", source.blank(self.kept, self.initial))
+
+    def restart(self) -> None:
+        if self.kept:
+            self.past.fill_(self.initial)
 
     def forward(self, chunk: Chunk) -> None:
-        (source, result), (before, after), reach = self.refs, self.clocks, self.reach
-        frames = chunk.tensors[source]
+        axis, reach = self.source.axis, self.reach
+        frames = chunk.frames(self.source, self.before)
+        frames = torch.cat([self.past, frames], axis) if self.kept else frames
+        oldest = chunk.done(self.before) - self.kept
+        wanted = chunk.done(self.timing) * reach.step - reach.padding
+        size = (chunk.count(self.timing, 1) - 1) * reach.step + reach.span
+        if chunk.is_last:
+            positions = wanted + torch.arange(size)
+            chunk.tensors[self.result] = self._tail(chunk, frames, oldest, positions)
+            return
+        if reach.padding > 0 and isinstance(reach.fills[0], str):
+            sources = _inside(oldest + torch.arange(self.kept), reach.fills[0]) - oldest
+            past = frames.index_select(axis, sources.clamp(max=frames.shape[axis] - 1))
+            frames = torch.cat([past, chunk.tensors[self.source]], axis)
         if self.kept:
-            past = self.past
-            if reach.fill is None:
-                first = frames.narrow(self.axis, 0, 1)
-                past = torch.where(before.frames(chunk.seen) == 0, first, past)
-            frames = torch.cat([past, frames], self.axis)
-            self.past.copy_(frames.narrow(self.axis, chunk.count(before), self.kept))
-        if before != after or reach.step > 1 or self.kept > reach.span - 1:
-            size = (chunk.count(after, 1) - 1) * reach.step + reach.span
-            wanted = after.frames(chunk.seen) * reach.step - reach.padding
-            start = wanted - (before.frames(chunk.seen) - self.kept)
+            self.past.copy_(frames.narrow(axis, chunk.count(self.before), self.kept))
+        is_in_step = self.before.ready == self.timing.ready and reach.step == 1
+        if not (is_in_step and self.kept == reach.padding == reach.span - 1):
             # With no frame to make, the window lies in the future, and any other will do.
-            start = torch.where(chunk.fresh(after) > 0, start, 0)
-            first_frame = _bounded(start, 0, chunk.longest + self.kept)
-            torch._check(first_frame + size <= frames.shape[self.axis])
-            frames = frames.narrow(self.axis, first_frame, size)
-        chunk.tensors[result] = frames
+            start = torch.where(chunk.fresh(self.timing) > 0, wanted - oldest, 0)
+            least = (self.timing.ready.grain - 1) * reach.step + reach.span
+            if (missing := least - self.kept - self.before.ready.grain) > 0:
+                frames = torch.cat([frames, self.source.blank(missing)], axis)
+            first = bounded(start, 0, chunk.most(self.before) + self.kept)
+            torch._check(first + size <= frames.shape[axis])
+            frames = frames.narrow(axis, first, size)
+        chunk.tensors[self.result] = frames
+
+    def _tail(self, chunk: Chunk, frames: Any, oldest: Any, positions: torch.Tensor) -> Any:
+        axis, reach, (left, right) = self.source.axis, self.reach, self.reach.fills
+        last = edge = chunk.due(self.before) - 1
+        if right == "reflect":
+            # PyTorch cannot reflect more frames than there are, so codecs append zeros first.
+            overhang = chunk.total(reach.padded) - reach.padding - last - 1
+            edge = torch.maximum(last, overhang).clamp(min=reach.padding)
+        positions = edge - _inside(edge - _inside(positions, left), right)
+        frames = frames.index_select(axis, (positions - oldest).clamp(0, frames.shape[axis] - 1))
+        if reach.overhang or left == "reflect":
+            is_beyond = (positions > last).view(-1, *[1] * (frames.dim() - axis - 1))
+            frames = frames.masked_fill(is_beyond, 0 if isinstance(right, str) else right)
+        return frames
 
 
-class Recurrence(nn.Module):
-    """An LSTM, a GRU or a plain recurrent layer, carrying on from its last hidden state."""
+def _inside(positions: torch.Tensor, fill: Fill) -> torch.Tensor:
+    """Each negative position is replaced by that of the frame which the padding there copies."""
+    if fill == "reflect":
+        return positions.abs()
+    return positions.clamp(min=0) if fill == "replicate" else positions
 
-    def __init__(self, function: Any, args: tuple[Any, ...], result: Ref, clock: Clock) -> None:
-        super().__init__()
-        self.function, self.result, self.clock = function, result, clock
+
+@frozen(eq=False)
+class _Initial:
+    """In a record, these tensors do not count among the weights that a snapshot is tied to."""
+
+    tensors: list[torch.Tensor]
+
+
+class Recurrence(Stage):
+    """A call like an LSTM's, which returns its frames and then the state to carry on from."""
+
+    def __init__(self, function: Any, args: tuple[Any, ...], result: Ref, timing: Timing) -> None:
+        super().__init__(timing)
+        self.function, self.result = function, result
         self.source, initial, *self.rest = args
-        for name, tensor in zip(("hidden", "cell"), tensors_of(initial), strict=False):
+        self.initial = _Initial([tensor.clone() for tensor in leaves_of(torch.Tensor, initial)])
+        for name, tensor in zip(("hidden", "cell"), self.initial.tensors, strict=False):
             self.register_buffer(name, tensor.clone(memory_format=torch.contiguous_format))
+
+    def restart(self) -> None:
+        for state, initial in zip(self.buffers(), self.initial.tensors, strict=True):
+            state.copy_(initial)
 
     def forward(self, chunk: Chunk) -> None:
         state = list(self.buffers())
         initial = state if len(state) > 1 else state[0]
         frames, *final = self.function(chunk.tensors[self.source], initial, *self.rest)
-        for old, new in zip(state, final, strict=True):
-            always = self.clock == Clock()
-            old.copy_(new if always else torch.where(chunk.fresh(self.clock) > 0, new, old))
         chunk.tensors[self.result] = frames
-
-
-@frozen
-class Output:
-    """A signal that the model returns. It is `origin` in a recording, and `ref` in a chunk."""
-
-    origin: Ref
-    ref: Ref
-    axis: int
-    clock: Clock
-
-
-class Stream(nn.Module):
-    """A model as stages. `seen` counts the frames of signal so far."""
-
-    seen: torch.Tensor
-
-    def __init__(self, stages: list[nn.Module], outputs: Any, axis: int, longest: int) -> None:
-        super().__init__()
-        self.stages = nn.ModuleList(stages)
-        self.outputs, self.axis, self.longest = outputs, axis, longest
-        self.register_buffer("seen", torch.tensor(0))
-
-    def step(self, signal: torch.Tensor) -> Any:
-        # A model that starts with an in-place layer would otherwise write to the caller's tensor.
-        chunk = Chunk(signal.clone(), self.axis, self.seen.clone(), self.longest)
-        for stage in self.stages:
-            stage(chunk)
-        self.seen.add_(signal.shape[self.axis])
-
-        def fresh_frames(output: Output) -> torch.Tensor:
-            frames, count = chunk.tensors[output.ref], chunk.count(output.clock)
-            torch._check(count <= frames.shape[output.axis])
-            return frames.narrow(output.axis, 0, count)
-
-        return pytree.tree_map_only(Output, fresh_frames, self.outputs)
-
-
-def filled(arguments: Any, tensors: dict[Ref, torch.Tensor], length: Callable[[], int]) -> Any:
-    """A call's arguments, with tensors for its Refs and a size for each Length."""
-    arguments = pytree.tree_map_only(Length, lambda _: length(), arguments)
-    return pytree.tree_map_only(Ref, tensors.__getitem__, arguments)
-
-
-def _bounded(number: torch.Tensor, least: int, most: int) -> int:
-    """A tensor's value as a size, with the bounds that memory is planned from."""
-    if least == most:
-        return least
-    size: Any = number.clamp(least, most).item()
-    torch._check(size >= least)
-    torch._check(size <= most)
-    return size
+        if not chunk.is_last:
+            always = chunk.always_has_frames(self.timing)
+            for old, new in zip(state, final, strict=True):
+                old.copy_(new if always else torch.where(chunk.fresh(self.timing) > 0, new, old))

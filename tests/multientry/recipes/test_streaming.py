@@ -1,7 +1,9 @@
 import copy
+from pathlib import Path
 
 import pytest
 import torch
+from stream_models import Causal, Function, closed
 from torch import nn
 from torch.nn import functional as F
 
@@ -9,22 +11,6 @@ import multientry
 from multientry import recipes
 
 SIZES = [1, 1, 1, 2, 9, 3, 1, 16, 5, 1, 1, 7, 16, 4]
-
-
-class Function(nn.Module):
-    """A forward given as a function of the layers and the signal."""
-
-    def __init__(self, function, *layers):
-        super().__init__()
-        self.function, self.layers = function, nn.ModuleList(layers)
-
-    def forward(self, x):
-        return self.function(x, *self.layers)
-
-
-class Causal(nn.Conv1d):
-    def forward(self, x):
-        return super().forward(F.pad(x, ((self.kernel_size[0] - 1) * self.dilation[0], 0)))
 
 
 def gated(x, conv, mix):
@@ -148,6 +134,75 @@ def test_a_chunk_too_short_for_a_frame_gives_none_and_the_file_matches_its_build
     multientry.verify(builder, tmp_path / "stream.pte")
 
 
+def test_a_snapshot_of_format_version_1_restores_into_a_new_export(tmp_path):
+    """The snapshot was taken by the release, after 21 frames of this signal."""
+    model, signal = released_model()
+    session = exported(model, tmp_path)
+    session.restore(Path(__file__).with_name("stream_version_1.safetensors"))
+    rest = torch.cat([session.step(piece) for piece in signal[..., 21:].split(16, 2)], 1)
+    torch.testing.assert_close(rest, model(signal)[0][:, -rest.shape[1] :])
+    assert rest.shape[1] == 4
+
+
+def released_model():
+    chomped = Function(
+        lambda x, conv: conv(x).relu()[..., :-2] + torch.zeros_like(x),
+        nn.Conv1d(2, 2, 3, padding=2),
+    )
+    names = ("delayed", "unpadded", "recurrent after a stride")
+    first, second, last = (MODELS[name][0]() for name in names)
+    model = nn.Sequential(chomped, first, second[0], last).requires_grad_(False)
+    for weight in model.parameters():
+        weight.copy_((torch.arange(weight.numel()) * 7 % 11 - 4).view(weight.shape) / 16)
+    return model, (torch.arange(74) * 5 % 13 - 6).view(1, 2, 37) / 4
+
+
+FIRST = torch.tensor([0])
+
+
+def attend(x, mask):
+    return F.scaled_dot_product_attention(x.mT, x.mT, x.mT, None if mask is None else ~mask).mT
+
+
+def by_frame(x, cell):
+    states = [torch.zeros(1, 2)]
+    for frame in x.unbind(-1):
+        states.append(cell(frame, states[-1]))
+    return torch.stack(states[1:], -1)
+
+
+@pytest.mark.parametrize(
+    ("refused", "remedy", "mended"),
+    [
+        (nn.CircularPad1d(1), "'reflect'", nn.ReflectionPad1d(1)),
+        (nn.GroupNorm(1, 2), "cumsum", Function(lambda x: x / x.square().cumsum(-1).sqrt())),
+        (nn.AvgPool1d(2, ceil_mode=True), "ceil_mode=False", nn.AvgPool1d(2)),
+        (nn.Upsample(scale_factor=1.5), "whole factor", nn.Upsample(scale_factor=2)),
+        (
+            nn.Upsample(scale_factor=2, mode="linear", align_corners=True),
+            "without align_corners",
+            nn.Upsample(scale_factor=2, mode="linear"),
+        ),
+        (
+            Function(lambda x: attend(x, None)),
+            "window around each frame",
+            Function(lambda x: attend(x, closed(x.shape[-1], 100))),
+        ),
+        (
+            Function(by_frame, nn.GRUCell(2, 2)),
+            "nn.GRU",
+            Function(lambda x, gru: gru(x.mT)[0].mT, nn.GRU(2, 2, batch_first=True)),
+        ),
+    ],
+)
+def test_a_refusals_remedy_works(refused, remedy, mended):
+    options = {"example": torch.zeros(1, 2, 1), "time_dim": 2}
+    with pytest.raises(multientry.Error) as caught:
+        recipes.streaming(refused, **options)
+    assert remedy in caught.value.remedy
+    recipes.streaming(mended, **options)
+
+
 class Counting(nn.Module):
     def __init__(self):
         super().__init__()
@@ -160,19 +215,22 @@ class Counting(nn.Module):
 @pytest.mark.parametrize(
     ("layer", "message"),
     [
-        (nn.Conv1d(2, 2, 3, padding=1), r"Layer 1 \(Conv1d\).*look ahead"),
-        (nn.Conv1d(2, 2, 3, padding="same"), r"Layer 1 \(Conv1d\).*look ahead"),
-        (nn.ConstantPad1d((0, 1), 0), r"Layer 1 \(ConstantPad1d\).*look ahead"),
-        (nn.ConstantPad1d((1, 0), 0), r"Layer 1 \(ConstantPad1d\).*before any signal"),
-        (nn.ReflectionPad1d((1, 0)), r"Layer 1 \(ReflectionPad1d\).*later frames"),
+        (nn.CircularPad1d((1, 0)), r"Layer 1 \(CircularPad1d\).*end before its start"),
         (nn.GroupNorm(1, 2), r"Layer 1 \(GroupNorm\).*mixes frames"),
         (nn.BatchNorm1d(2, track_running_stats=False), r"Layer 1 \(BatchNorm1d\)"),
         (nn.Softmax(dim=-1), r"Layer 1 \(Softmax\).*mixes frames"),
         (nn.AdaptiveAvgPool1d(1), r"Layer 1 \(AdaptiveAvgPool1d\)"),
-        (nn.ConvTranspose1d(2, 2, 2, stride=2), r"Layer 1 \(ConvTranspose1d\)"),
+        (Function(lambda x: F.interpolate(x, x.shape[-1] // 2, mode="linear")), "mixes frames"),
+        (
+            Function(lambda x: x * torch.linspace(0, 1, x.shape[-1])),
+            "frames depend on",
+        ),
+        (Function(lambda x: x + torch.rand(x.shape)), "random"),
+        (Function(lambda x: x.mT @ x), "pairs each frame"),
+        (Function(lambda x: x.flatten()), "joined to an earlier axis"),
+        (Function(lambda x: attend(x, closed(x.shape[-1], 2).index_fill(1, FIRST, 0))), "distance"),
         (Function(lambda x: x.flip(-1)), "flip mixes frames"),
         (Function(lambda x: x / x.shape[-1]), "mixes frames"),
-        (Function(lambda x: x + torch.arange(x.shape[-1])), "depends on the signal's length"),
         (Function(lambda x: x[..., :100_000]), "depends on the signal's length"),
         (Function(lambda x: x if (x > 0).all() else -x), "reads the signal's values"),
         (

@@ -1,0 +1,82 @@
+"""A model as stages, with the methods that the program gets."""
+
+from typing import Any
+
+import torch
+from attrs import frozen
+from torch import nn
+
+from multientry.lowering.upstream.pytrees import pytree
+from multientry.recipes.streams.chunks import Chunk, Ref
+from multientry.recipes.streams.clocks import Timing
+from multientry.recipes.streams.recording import leaves_of
+from multientry.recipes.streams.stages import Stage
+from multientry.recipes.streams.tracks import Stages
+
+
+@frozen
+class Output:
+    """A signal that the model returns. `path` leads to it in the model's own result."""
+
+    ref: Ref
+    timing: Timing
+    path: tuple[Any, ...]
+
+
+class Stream(nn.Module):
+    """`seen` counts the frames of signal so far, and a step takes at most `longest` more."""
+
+    seen: torch.Tensor
+
+    def __init__(self, stages: Stages, signal: Ref, outputs: Any) -> None:
+        super().__init__()
+        self.stages = nn.ModuleDict(stages.named)
+        self.shortest, self.reflected = stages.shortest, stages.reflected
+        self.equal = tuple(stages.equal)
+        self.signal, self.outputs, self.longest = signal, outputs, 1
+        self.latency = max(output.timing.latency() for output in leaves_of(Output, outputs))
+        self.register_buffer("seen", torch.tensor(0))
+
+    def step(self, signal: torch.Tensor) -> Any:
+        chunk = Chunk(self.seen.clone(), signal.shape[self.signal.axis], self.longest)
+        # A model that starts with an in-place layer would otherwise write to the caller's tensor.
+        chunk.tensors[self.signal] = signal.clone()
+        for stage in self._in_order():
+            stage(chunk)
+        self.seen.add_(signal.shape[self.signal.axis])
+        return pytree.tree_map_only(Output, lambda output: _fresh(output, chunk), self.outputs)
+
+    def flush(self) -> Any:
+        chunk = Chunk(self.seen.clone(), None, self.longest)
+        if self.latency:
+            self._check_length()
+            for stage in self._in_order():
+                if stage.timing.has_tail:
+                    stage(chunk)
+        tails = pytree.tree_map_only(Output, lambda output: _fresh(output, chunk), self.outputs)
+        self.restart()
+        return tails
+
+    def restart(self) -> None:
+        for stage in self._in_order():
+            stage.restart()
+        self.seen.zero_()
+
+    def _in_order(self) -> list[Stage]:
+        return list(self.stages.values())  # type: ignore[arg-type]
+
+    def _check_length(self) -> None:
+        remedy = "Give step more frames, such as silence, or call reset to drop the signal"
+        if self.shortest > 1:
+            is_enough = (self.seen == 0) | (self.seen >= self.shortest)
+            message = f"flush needs a signal of at least {self.shortest} frames. {remedy}"
+            torch._check(is_enough.item(), lambda: message)
+        for first, second in self.equal:
+            fits = first.frames(self.seen) == second.frames(self.seen)
+            torch._check(fits.item(), lambda: f"the model takes no signal of this length. {remedy}")
+
+
+def _fresh(output: Output, chunk: Chunk) -> torch.Tensor:
+    frames, count = chunk.frames(output.ref, output.timing), chunk.count(output.timing)
+    torch._check(count <= frames.shape[output.ref.axis])
+    return frames.narrow(output.ref.axis, 0, count)
