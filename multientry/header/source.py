@@ -38,7 +38,7 @@ If the state has several forms, {FORM!r} holds the number of the current one."""
 
 
 def header_source(manifest: Manifest, name: str) -> str:
-    support, support_lines = _support()
+    support, support_lines = support_code()
     class_lines, user_names = _class(manifest, name, support)
     guard = f"multientry_{name.rstrip('_')}_{manifest.interface()[:16]}"
     lines = [
@@ -49,7 +49,7 @@ def header_source(manifest: Manifest, name: str) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _support() -> tuple[str, list[str]]:
+def support_code() -> tuple[str, list[str]]:
     """The support code's namespace, and its lines.
 
     The namespace is named for the text, so headers from any two releases go into one app.
