@@ -1,6 +1,7 @@
 """From declarations to the bytes of a program, a stage at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,16 +12,17 @@ from multientry.lowering.backends import partition
 from multientry.lowering.capture.declarations import (
     Declarations,
 )
+from multientry.lowering.capture.eager_calls import run_calls
 from multientry.lowering.capture.entries import entries
 from multientry.lowering.capture.join import Entry
 from multientry.lowering.capture.program import capture
-from multientry.lowering.capture.python.attributes import borrowed
+from multientry.lowering.capture.python.attributes import Attributes, borrowed
 from multientry.lowering.capture.python.encoders import zeros_in_padded_rows
 from multientry.lowering.emit.container import assemble
 from multientry.lowering.emit.method import emit_method
 from multientry.lowering.emit.segments import Segments
 from multientry.lowering.ir.constants import weights_digest
-from multientry.lowering.ir.graph import Function, Value, pruned
+from multientry.lowering.ir.graph import Function, pruned
 from multientry.lowering.ir.layout import Layout
 from multientry.lowering.ir.observers import observed
 from multientry.lowering.ir.options import Options
@@ -29,6 +31,8 @@ from multientry.lowering.memory.layout import lay_out
 from multientry.lowering.memory.placement import place
 from multientry.lowering.memory.plan import plan
 from multientry.lowering.passes.attention import lower_attention
+from multientry.lowering.passes.batch_norms import fold_batch_norms
+from multientry.lowering.passes.experts import group_by_expert
 from multientry.lowering.passes.folding import fold
 from multientry.lowering.passes.kernel_faults import correct_kernels
 from multientry.lowering.passes.products import (
@@ -37,7 +41,10 @@ from multientry.lowering.passes.products import (
     skip_empty_products,
     split_by_head,
 )
-from multientry.lowering.passes.quantize import Quantized, quantize, quantized_sources
+from multientry.lowering.passes.quantize.given import unpacked_weights
+from multientry.lowering.passes.quantize.layers import Quantizer
+from multientry.lowering.passes.quantize.program import quantize_weights
+from multientry.lowering.passes.quantize.weights import Weight
 from multientry.lowering.passes.scalars import lower_numbers
 from multientry.lowering.passes.schedule import schedule
 from multientry.state.errors import Error
@@ -52,7 +59,7 @@ class _Shared:
 
     options: Options
     layout: Layout
-    quantized: dict[Value, Quantized]
+    quantizer: Quantizer
     folded: dict[Any, Any]
     segments: Segments
     report: Progress
@@ -63,29 +70,34 @@ def lower(
 ) -> tuple[Manifest, tuple[bytes, ...]]:
     if not declarations.entry_points:
         raise Error("The builder has no method to export.", "Add one with builder.method(...).")
-    with borrowed(declarations) as attributes, torch.no_grad():
+    with _borrowed(declarations) as (attributes, given), torch.no_grad():
         with zeros_in_padded_rows(attributes.model):
             captured = capture(declarations, attributes, report)
         layout = lay_out(captured.state, captured.buffers())
+        methods = [_prepared(entry) for entry in entries(declarations, captured, layout)]
         state = [buffer.name for buffer in layout.buffers]
-        tensors, sources = captured.sources.tensors, captured.named_weights()
-        quantized = quantized_sources(attributes.model, tensors, sources, state, options.quantize)
-        shared = _Shared(options, layout, quantized, {}, Segments(), report)
-        lowered = [
-            _lower_method(entry, shared) for entry in entries(declarations, captured, layout)
-        ]
+        weights = quantize_weights(
+            [entry.function for entry in methods],
+            attributes.model,
+            {s: [captured.sources.tensors.get(n) for n in s.names] for s in captured.weights},
+            given,
+            options,
+            lambda: run_calls(declarations, attributes, state, options.calibration),
+        )
+        shared = _Shared(options, layout, Quantizer(weights.quantized), {}, Segments(), report)
+        lowered = [_lower_method(entry, shared) for entry in methods]
         report("write", "")
         packed = shared.segments.pack()
         manifest = Manifest(
             FORMAT_VERSION,
             options.state,
             options.backend_name,
-            options.quantize,
+            options.quantize or shared.quantizer.scheme,
             weights_digest(captured.weights),
             layout.blocks,
             layout.buffers,
             tuple(method for method, _ in lowered),
-            packed.report,
+            weights.annotated(packed.report),
             captured.python,
         )
     parts = assemble([code for _, code in lowered], manifest, packed)
@@ -99,11 +111,30 @@ def lower(
     return manifest, parts
 
 
-def _optimised(function: Function, shared: _Shared) -> Function:
-    state = set(shared.layout.values)
-    function = observed("capture", evolve(function, body=pruned(function.body)))
+@contextmanager
+def _borrowed(declarations: Declarations) -> Iterator[tuple[Attributes, list[Weight]]]:
+    """The model, with plain tensors in place of those that torchao has quantised."""
+    with borrowed(declarations) as attributes:
+        given = unpacked_weights(attributes.tensors)
+        if not given:
+            yield attributes, []
+            return
+        attributes.assign({name: weight.tensor for name, weight in given.items()})
+        with borrowed(declarations) as plain:
+            yield plain, list(given.values())
+
+
+def _prepared(entry: Entry) -> Entry:
+    """The passes that come before the weights to quantise are chosen."""
+    function = observed("capture", evolve(entry.function, body=pruned(entry.function.body)))
     function = observed("scalars", lower_numbers(function))
-    function = observed("quantize", quantize(function, shared.quantized))
+    return evolve(entry, function=observed("experts", group_by_expert(function)))
+
+
+def _optimised(function: Function, shared: _Shared) -> Function:
+    state, is_xnnpack = set(shared.layout.values), shared.options.backend == "xnnpack"
+    function = observed("batch_norms", fold_batch_norms(function))
+    function = observed("quantize", shared.quantizer(function) if is_xnnpack else function)
     function = observed("attention", lower_attention(function, state))
     function = observed("products", split_by_head(share_repeats(function), state))
     function = observed("folding", fold(function, shared.folded))

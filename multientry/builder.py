@@ -1,7 +1,7 @@
 """Declaring a program."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeVar, overload
 
 import attrs
@@ -16,6 +16,7 @@ from multientry.lowering.capture.declarations import (
     MethodDeclaration,
     ResetDeclaration,
 )
+from multientry.lowering.capture.eager_calls import calibration_calls
 from multientry.lowering.capture.python.attributes import borrowed
 from multientry.lowering.capture.trees import map_leaves
 from multientry.lowering.ir.options import Options
@@ -133,13 +134,16 @@ class Builder:
         state: Literal["shared", "caller"] = "shared",
         *,
         quantize: Literal["int8", "int4"] | None = None,
+        calibration: Iterable[Sequence[Any]] | None = None,
     ) -> Program:
         """Lowers every method into one program, and audits it.
 
         `backend` is "xnnpack", "portable", or ExecuTorch partitioners. With `state="caller"`,
-        methods take their state as extra tensors. `quantize` shrinks linear layers' weights.
+        methods take their state as extra tensors. `quantize` shrinks the weights. It loses less
+        with `calibration`, a sequence of typical calls, each as `(method name, *arguments)`.
         """
-        options = Options(backend, state, quantize)
+        calls = () if calibration is None else calibration_calls(calibration, self._declarations)
+        options = Options(backend, state, quantize, calls)
         with progress() as report:
             manifest, parts = lower(self._declarations, options, report)
         return Program(manifest, parts)

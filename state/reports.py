@@ -1,8 +1,12 @@
 """What export found out: the cost of each method, and the place of each constant."""
 
+from typing import Literal
+
 from attrs import frozen
 
 FOR_KERNELS = "constant segment"
+# The constants that go with a quantised weight have its name, and then one of these.
+SCALES, INPUT_SCALES = " scales", " input scales"
 
 
 @frozen
@@ -28,10 +32,25 @@ class Cost:
 
 
 @frozen
+class Quantization:
+    """How a weight was quantised. Its layer sums over its `input_dims`.
+
+    With `rounds_inputs`, the layer's input is rounded to 8 bits as it runs. A weight is "given" if
+    the model came with it quantised.
+    """
+
+    bits: int
+    input_dims: tuple[int, ...]
+    rounds_inputs: bool = False
+    origin: Literal["rounded", "calibrated", "given"] = "rounded"
+
+
+@frozen
 class Constant:
     """Bytes that the file stores once, at `offset` among its segments.
 
     `places` holds "constant segment" if kernels read them, and the name of each delegate that does.
+    In a quantised export, `left_because` says why a weight is still in floating point.
     """
 
     names: tuple[str, ...]
@@ -41,3 +60,5 @@ class Constant:
     offset: int
     places: tuple[str, ...]
     methods: tuple[str, ...]
+    quantization: Quantization | None = None
+    left_because: str = ""

@@ -12,6 +12,7 @@ class Options:
     backend: Any
     state: Literal["shared", "caller"]
     quantize: Literal["int8", "int4"] | None
+    calibration: tuple[Any, ...] = ()
 
     def __attrs_post_init__(self) -> None:
         is_partitioners = all(hasattr(each, "ops_to_not_decompose") for each in self.partitioners)
@@ -26,6 +27,8 @@ class Options:
             raise Error(f"{self.quantize!r} is not a quantisation.", 'Pass "int8", "int4" or None.')
         if self.quantize and self.backend != "xnnpack":
             raise Error("Only XNNPACK runs quantised weights.", 'Pass backend="xnnpack".')
+        if self.calibration and not self.quantize:
+            raise Error("Calibration serves only to quantise.", 'Pass quantize="int8" or "int4".')
 
     @property
     def partitioners(self) -> list[Any]:

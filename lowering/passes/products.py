@@ -31,6 +31,9 @@ def split_by_head(function: Function, state: Collection[Value]) -> Function:
         passes_on = node.op is Op.VIEW or node.op is aten.index_put_.default
         if passes_on and node.args[0] in versions:
             versions.add(node.result)
+        for block in node.blocks if node.op is Op.COND else ():
+            pairs = zip(node.results, block.results, strict=True)
+            versions.update(result for result, inner in pairs if inner in versions)
         take = (
             writer.producer(writer.unviewed(node.args[1]), Op.TAKE)
             if node.op is Op.MATMUL

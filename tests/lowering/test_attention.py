@@ -205,3 +205,22 @@ def test_weights_that_are_returned_keep_their_full_length():
         return weights @ repeated(s.values), weights
 
     assert twins(attend).call("step", *tokens(4, 1))[1].shape[-1] == CAPACITY
+
+
+def by_distance(s, q, p):
+    distance = p[:, None] - torch.arange(CAPACITY)
+    masked = scores(s, q).masked_fill((distance < 0) | (distance >= 4), LEAST)
+    return masked.softmax(-1) @ repeated(s.values)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("attend", [sliding, by_distance])
+def test_a_sliding_window_reads_only_its_window(attend, dynamic):
+    pair = twins(lambda s, q, p: attend(s, q, p - 2), dynamic)
+    for start, count in [(0, 1), (1, 8), (CAPACITY - 2, 2), (20, 0), (6, 1), (30, 5)]:
+        pair.call("step", *tokens(start, count if dynamic else 1))
+    values = pair.session.state["values"].clone()
+    values[:, :, :35] = math.nan
+    pair.session.state["values"] = values
+    assert not pair.session.step(*tokens(40, 1)).isnan().any()
+    assert pair.session.step(*tokens(39, 1)).isnan().any()

@@ -94,3 +94,20 @@ def test_a_delegate_with_too_many_inputs_is_split(monkeypatch):
     sizes = [len(call.args) for call in calls if hasattr(call, "delegate_index")]
     assert len(sizes) > 1
     assert max(sizes) <= 6
+
+
+@pytest.mark.parametrize("size", [7, 112])
+def test_a_block_of_a_mobile_net_is_one_delegate_with_its_norms_folded(size):
+    def step(s, x):
+        raw = s.conv(x)
+        x = F.hardswish(s.norm(s.spread(raw)))
+        return x * F.hardsigmoid(s.gate(x.mean((2, 3), keepdim=True))), s.norm(raw), raw
+
+    layers = {"conv": nn.Conv2d(3, 4, 1), "gate": nn.Conv2d(4, 4, 1), "norm": nn.BatchNorm2d(4)}
+    model = module(**layers, spread=nn.ConvTranspose2d(4, 4, 1))
+    for tensor in (model.norm.weight, model.norm.bias, model.norm.running_mean):
+        nn.init.normal_(tensor)
+    x = torch.randn(2, 3, size, size) * 4
+    pair = Twins(model, step=(step, (x,)))
+    pair.call("step", x)
+    assert pair.cost("step").kernel_operators == 0

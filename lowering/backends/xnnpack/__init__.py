@@ -9,7 +9,8 @@ import torch
 from attrs import frozen
 
 from multientry.lowering.backends.groups import TooLarge
-from multientry.lowering.backends.xnnpack.rules import CLAMPS, write
+from multientry.lowering.backends.xnnpack.rules import write
+from multientry.lowering.backends.xnnpack.static import CLAMPS
 from multientry.lowering.backends.xnnpack.subgraph import Subgraph, Unsupported
 from multientry.lowering.ir.graph import Delegate, Node, Op, Value, is_pointwise, values
 from multientry.lowering.ir.sizes import Ranges, equal

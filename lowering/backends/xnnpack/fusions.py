@@ -1,40 +1,30 @@
-"""Runs of nodes that XNNPACK does better as one. Only this backend ever sees the fused nodes."""
+"""Runs of nodes that XNNPACK does better as one."""
 
-import enum
-import math
 from collections.abc import Sequence
 
 import torch
 from attrs import evolve
 
-from multientry.lowering.backends.xnnpack.subgraph import LARGEST_RANK
+from multientry.lowering.backends.xnnpack.halves import halved
+from multientry.lowering.backends.xnnpack.layers import summed_terms
+from multientry.lowering.backends.xnnpack.static import as_float_convolution, as_static
+from multientry.lowering.backends.xnnpack.subgraph import LARGEST_RANK, Fused
 from multientry.lowering.ir.graph import Function, Node, Value, pruned
-from multientry.lowering.ir.precision import LONGEST_FLOAT_SUM
+from multientry.lowering.ir.patterns import match, number_in
+from multientry.lowering.ir.quantized import CONVOLUTION, FAKE_QUANTIZE
 from multientry.lowering.ir.writer import Writer, rewrite
-from multientry.lowering.upstream.kernels import by_name
 
 aten = torch.ops.aten
 
 
-class Fused(enum.Enum):
-    INVERSE_NORM = "squares, count, divisor, epsilon: rsqrt(sum of squares / divisor + epsilon)"
-
-
 def fuse(function: Function) -> Function:
-    return evolve(function, body=pruned(rewrite(function, _inverse_norm).body))
+    def rule(writer: Writer, node: Node) -> Sequence[Value] | None:
+        return _FUSIONS[node.op](writer, node) if node.op in _FUSIONS else None
 
-
-def summed_terms(node: Node | None) -> int:
-    """How many terms a sum or a mean has, if XNNPACK can take it, else 0."""
-    if node is None or node.op not in (aten.mean.dim, aten.sum.dim_IntList):
-        return 0
-    x, dims, *_ = by_name(node.op, node.args).values()
-    rank = len(x.shape)
-    if not dims or not len(dims) < rank <= LARGEST_RANK or x.dtype != torch.float32 or 0 in x.shape:
-        return 0
-    count = math.prod(x.shape[-len(dims) :])
-    is_last = min(dim % rank for dim in dims) == rank - len(dims)
-    return count if is_last and isinstance(count, int) and count <= LONGEST_FLOAT_SUM else 0
+    function = evolve(function, body=pruned(rewrite(function, rule).body))
+    return rewrite(
+        function, lambda w, n: as_float_convolution(w, n) if n.op is CONVOLUTION else None
+    )
 
 
 def _inverse_norm(writer: Writer, node: Node) -> Sequence[Value] | None:
@@ -43,20 +33,48 @@ def _inverse_norm(writer: Writer, node: Node) -> Sequence[Value] | None:
     In a norm, epsilon bounds `divisor / total`, so the root of that is safe. It is 0 if the
     squares overflow, as in eager.
     """
-    is_root = node.op is aten.rsqrt.default and node.result.dtype == torch.float32
-    add = writer.producer(node.args[0], aten.add.Tensor) if is_root else None
-    if add is None or add.args[2:] not in ((), (1,)):
+    found = match(writer, node.args[0], (aten.add.Tensor, "total", "epsilon", 1))
+    total = found and writer.producers.get(writer.unviewed(found["total"]))
+    if not found or not total or not (count := summed_terms(total)):
         return None
-    total, epsilon = writer.producers.get(writer.unviewed(add.args[0])), _number(add.args[1])
-    count = summed_terms(total)
-    if total is None or not count or not 1e-30 <= epsilon <= 1e30:
-        return None
-    square = writer.producer(writer.unviewed(total.args[0]), aten.mul.Tensor)
-    if square is None or square.args[0] is not square.args[1]:
+    epsilon = number_in(writer, found["epsilon"])
+    is_bounded = epsilon is not None and 1e-30 <= epsilon <= 1e30
+    if not is_bounded or not match(writer, total.args[0], (aten.mul.Tensor, "x", "x")):
         return None
     args = (total.args[0], count, count if total.op is aten.mean.dim else 1, epsilon)
-    return [writer.call(Fused.INVERSE_NORM, *args, dtype=torch.float32, shape=node.result.shape)]
+    result = writer.call(Fused.INVERSE_NORM, *args, dtype=torch.float32, shape=total.result.shape)
+    return [writer.view(result, node.result.shape)]
 
 
-def _number(value: Value) -> float:
-    return float(value.data) if value.data is not None and value.numel == 1 else math.nan
+def _hardswish(writer: Writer, node: Node) -> Sequence[Value] | None:
+    shifted = (aten.add.Tensor, "x", 3, 1)
+    gate = (aten.clamp.default, (aten.clamp.default, shifted, 0, None), None, 6)
+    found = match(writer, node.args[0], (aten.mul.Tensor, "x", gate))
+    if not found or number_in(writer, node.args[1]) != 6 or found["x"].shape != node.result.shape:
+        return None
+    x = found["x"]
+    if x.dtype != torch.float32 or not 0 < len(x.shape) <= LARGEST_RANK or 0 in x.shape:
+        return None
+    return [writer.call(Fused.HARDSWISH, x, dtype=x.dtype, shape=x.shape)]
+
+
+def _halved_table(writer: Writer, node: Node) -> Sequence[Value] | None:
+    """A table that is also a layer's weight then has the same bytes, and is stored once."""
+    half = halved(node.args[0]) if node.args[0].data is not None and not node.check else None
+    if half is None:
+        return None
+    args = (node.op, half.stored, *node.args[1:])
+    rows = writer.call(*args, dtype=torch.float16, shape=node.result.shape)
+    rows = writer.cast(rows, torch.float32)
+    if half.factor != 1:
+        inverse = writer.scalar(1 / half.factor, torch.float32)
+        rows = writer.pointwise(aten.mul.Tensor, rows, inverse)
+    return [writer.cast(rows, node.result.dtype)]
+
+
+_FUSIONS = {
+    aten.rsqrt.default: _inverse_norm,
+    aten.div.Tensor: _hardswish,
+    aten.index_select.default: _halved_table,
+    FAKE_QUANTIZE: as_static,
+}

@@ -7,20 +7,22 @@ from typing import Any
 import torch
 from executorch.backends.xnnpack.serialization import xnnpack_graph_schema as xnn
 
-from multientry.lowering.backends.xnnpack.fusions import summed_terms
+from multientry.lowering.backends.xnnpack.halves import halved
 from multientry.lowering.backends.xnnpack.subgraph import (
+    LARGEST_RANK,
     NO_VALUE,
     Subgraph,
     need,
     with_channels_last,
 )
-from multientry.lowering.ir.constants import digest
 from multientry.lowering.ir.graph import Node, Value
+from multientry.lowering.ir.precision import LONGEST_FLOAT_SUM
 from multientry.lowering.ir.sizes import Shape
 from multientry.lowering.ir.writer import constant
+from multientry.lowering.upstream.kernels import by_name
 
 aten = torch.ops.aten
-_TRANSPOSED = 1
+_TRANSPOSED, _KEEP_DIMS = 1, 0x40
 
 
 def matmul(graph: Subgraph, node: Node) -> None:
@@ -29,10 +31,10 @@ def matmul(graph: Subgraph, node: Node) -> None:
     packed = None
     if right.data is not None and len(right.shape) == 2:
         packed = bias if bias is not None and bias.data is not None else None
-        weight = graph.weight(right, right.shape, "linear", transposed)
-        number = _linear(
-            graph, graph.read(left), weight, packed, shape, 0 if transposed else _TRANSPOSED
-        )
+        weight, factor = _float_weight(graph, right, right.shape, "linear", transposed)
+        flags = 0 if transposed else _TRANSPOSED
+        number = linear(graph, graph.read(left), weight, _times(packed, factor), shape, flags)
+        number = _divided(graph, number, factor)
     else:
         batched = _with_rank(shape, 3)
         first, second = (
@@ -48,30 +50,30 @@ def matmul(graph: Subgraph, node: Node) -> None:
     graph.plain[node.result] = number
 
 
-def quantized_linear(graph: Subgraph, node: Node) -> None:
-    x, stored, scales, bias, bits = node.args
-    number, types = graph.read(x), xnn.XNNDatatype
-    where = {"scale_buffer_idx": graph.data(scales, "scales"), "num_scales": scales.numel}
-    if bits == 8:
-        datatype, quantization = types.xnn_datatype_qcint8, xnn.PerChannelQuant([], 0, **where)
-    else:
-        datatype = types.xnn_datatype_qbint4
-        group_size = x.shape[-1] // scales.shape[1]
-        quantization = xnn.PerChannelGroupQuant([], 0, group_size, **where)
-    rounded = graph.tensor(x.shape, types.xnn_datatype_qdint8, xnn.PerTokenDynamicQuant(1))
-    number = graph.add(xnn.XNNConvert, x.shape, rounded, input_id=number)
-    shape = (stored.shape[0], x.shape[-1])
-    # The cache does not see the bias of a quantised layer, though it is packed with the weights.
-    use = (bits, digest(scales), bias and digest(bias))
-    weight = graph.weight(stored, shape, *use, datatype=datatype, quantization=quantization)
-    graph.plain[node.result] = _linear(graph, number, weight, bias, node.result.shape)
+def summed_terms(node: Node | None) -> int:
+    """How many terms a sum or a mean has, if XNNPACK can take it, else 0."""
+    if node is None or node.op not in (aten.mean.dim, aten.sum.dim_IntList):
+        return 0
+    x, dims, *_ = by_name(node.op, node.args).values()
+    rank = len(x.shape)
+    if not dims or not len(dims) < rank <= LARGEST_RANK or x.dtype != torch.float32 or 0 in x.shape:
+        return 0
+    count = math.prod(x.shape[-len(dims) :])
+    is_last = min(dim % rank for dim in dims) == rank - len(dims)
+    return count if is_last and isinstance(count, int) and count <= LONGEST_FLOAT_SUM else 0
 
 
 def last_dimension_sum(graph: Subgraph, node: Node) -> None:
-    """A sum or a mean as a linear layer, since the delegate offers no reduction."""
+    """A sum or a mean as a linear layer, since the delegate's only reduction is a pool."""
     count = summed_terms(node)
     need(count)
-    number = _sum(graph, node.args[0], count, None)
+    x = node.args[0]
+    if node.op is aten.mean.dim and graph.has_channels_last(x) and count == math.prod(x.shape[2:]):
+        shape, number = (x.shape[0], 1, 1, x.shape[1]), graph.read_channels_last(x, len(x.shape))
+        number = graph.add(xnn.XNNGlobalAvgPooling2d, shape, None, _KEEP_DIMS, input_id=number)
+        graph.plain[node.result] = graph.reshape(number, node.result.shape)
+        return
+    number = _sum(graph, x, count, None)
     if node.op is aten.mean.dim:
         shape = graph.shape(number)
         number = graph.add(xnn.XNNDiv, shape, input1_id=number, input2_id=scalar(graph, count))
@@ -91,7 +93,7 @@ def _sum(graph: Subgraph, x: Value, count: int, start: Value | None) -> int:
     """The sum of each run of `count` elements, which make up the last dimensions of `x`."""
     kept = next(x.shape[:d] for d in range(len(x.shape))[::-1] if math.prod(x.shape[d:]) == count)
     ones = graph.weight(_filled((1, count), 1), (1, count), "linear", True)
-    return _linear(graph, graph.reshape(graph.read(x), (*kept, count)), ones, start, (*kept, 1))
+    return linear(graph, graph.reshape(graph.read(x), (*kept, count)), ones, start, (*kept, 1))
 
 
 def scalar(graph: Subgraph, number: float) -> int:
@@ -99,41 +101,73 @@ def scalar(graph: Subgraph, number: float) -> int:
 
 
 def convolution(graph: Subgraph, node: Node) -> None:
-    x, weight, bias, stride, padding, dilation, transposed, extra, groups = node.args
+    x, weight, bias, *options = node.args
+    *_, transposed, extra, groups = options
     rank = len(x.shape)
     need(rank in (3, 4) and weight.data is not None and (bias is None or bias.data is not None))
     need(graph.ranges.at_most(1, x.numel) and not (transposed and any(extra)))
-    stride, dilation, kernel = (
-        (1, *option)[-2:] for option in (stride, dilation, weight.shape[2:])
-    )
-    top, left = (0, *padding)[-2:]
-    inputs, outputs = x.shape[1] // groups, node.result.shape[1] // groups
-    shape = (groups * outputs, *kernel, inputs)
-    use = ("convolution", groups, transposed, stride, dilation, padding)
-    graph.channels_last[node.result] = graph.add(
+    shape = with_channels_last((node.result.shape[1], x.shape[1] // groups, *weight.shape[2:]))
+    moved = _filter(weight, groups, transposed)
+    # XNNPACK does not widen the filter of a transposed convolution.
+    number, factor = _float_weight(graph, moved, shape, options, may_halve=not transposed)
+    output = graph.tensor(with_channels_last(node.result.shape))
+    given = graph.read_channels_last(x, rank), number, bias_of(graph, _times(bias, factor))
+    convolve(graph, *given, output, options)
+    graph.channels_last[node.result] = _divided(graph, output, factor)
+
+
+def convolve(graph: Subgraph, x: int, weight: int, bias: int, output: int, options: Any) -> None:
+    stride, padding, dilation, transposed, _, groups = options
+    stride, dilation = ((1, *option)[-2:] for option in (stride, dilation))
+    (top, left), (outputs, *kernel, inputs) = (0, *padding)[-2:], graph.shape(weight)
+    graph.add(
         xnn.XNNConvTranspose2d if transposed else xnn.XNNConv2d,
-        with_channels_last(node.result.shape),
+        graph.shape(output),
+        output,
         **{"padding_top": top, "padding_bottom": top, "padding_left": left, "padding_right": left},
         **pair("kernel", kernel) | pair("subsampling", stride) | pair("dilation", dilation),
         **pair("adjustment", (0, 0)),
         group_input_channels=inputs,
-        group_output_channels=outputs,
+        group_output_channels=outputs // groups,
         groups=groups,
-        input1_id=graph.read_channels_last(x, rank),
-        filter_id=graph.weight(_filter(weight, groups, transposed), shape, *use),
-        bias_id=_bias(graph, bias),
+        input1_id=x,
+        filter_id=weight,
+        bias_id=bias,
     )
 
 
-def _linear(
+def linear(
     graph: Subgraph, x: int, weight: int, bias: Value | None, shape: Shape, flags: int = 0
 ) -> int:
-    fields = {"input1_id": x, "filter_id": weight, "bias_id": _bias(graph, bias)}
+    fields = {"input1_id": x, "filter_id": weight, "bias_id": bias_of(graph, bias)}
     return graph.add(xnn.XNNFullyConnected, shape, None, flags, **fields)
 
 
-def _bias(graph: Subgraph, bias: Value | None) -> int:
+def bias_of(graph: Subgraph, bias: Value | None) -> int:
     return NO_VALUE if bias is None else graph.weight(bias, bias.shape, "bias")
+
+
+def _float_weight(
+    graph: Subgraph, weight: Value, shape: Shape, *use: Any, may_halve: bool = True
+) -> tuple[int, float]:
+    """The weight's number, and the factor by which its stored values are too large."""
+    if may_halve and (half := halved(weight)):
+        datatype = xnn.XNNDatatype.xnn_datatype_fp16
+        return graph.weight(half.stored, shape, *use, datatype=datatype), half.factor
+    return graph.weight(weight, shape, *use), 1
+
+
+def _times(bias: Value | None, factor: float) -> Value | None:
+    if bias is None or bias.data is None or factor == 1:
+        return bias
+    return constant(bias.data * factor, bias.names)
+
+
+def _divided(graph: Subgraph, number: int, factor: float) -> int:
+    if factor == 1:
+        return number
+    inverse = scalar(graph, 1 / factor)
+    return graph.add(xnn.XNNMultiply, graph.shape(number), input1_id=number, input2_id=inverse)
 
 
 def _filter(weight: Value, groups: int, transposed: bool) -> Value:

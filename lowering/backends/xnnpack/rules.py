@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from executorch.backends.xnnpack.serialization import xnnpack_graph_schema as xnn
 
-from multientry.lowering.backends.xnnpack import layers, pooling
-from multientry.lowering.backends.xnnpack.fusions import Fused
+from multientry.lowering.backends.xnnpack import layers, pooling, quantized
+from multientry.lowering.backends.xnnpack.static import CLAMPS, clamp_limits
 from multientry.lowering.backends.xnnpack.subgraph import (
     NO_VALUE,
+    Fused,
     Subgraph,
     Unsupported,
     need,
@@ -18,6 +19,7 @@ from multientry.lowering.backends.xnnpack.subgraph import (
 )
 from multientry.lowering.ir.graph import Node, Op, Value, values
 from multientry.lowering.ir.precision import LONGEST_FLOAT_PRODUCT
+from multientry.lowering.ir.quantized import CONVOLUTION, FAKE_QUANTIZE, LINEAR
 from multientry.lowering.ir.strides import as_slice
 from multientry.lowering.upstream.kernels import by_name
 
@@ -28,6 +30,7 @@ _UNARY = {
     aten.ceil.default: xnn.XNNCeiling,
     aten.floor.default: xnn.XNNFloor,
     aten.gelu.default: xnn.XNNGelu,
+    Fused.HARDSWISH: xnn.XNNHardswish,
     aten.neg.default: xnn.XNNNegate,
     aten.tanh.default: xnn.XNNTanh,
 }
@@ -37,7 +40,6 @@ _BINARY = {
     aten.mul.Tensor: xnn.XNNMultiply,
     aten.sub.Tensor: xnn.XNNSubtract,
 }
-CLAMPS = (aten.relu.default, aten.clamp.default, aten.hardtanh.default)
 _TAKES_A_CLAMP = (*_BINARY.values(), xnn.XNNFullyConnected, xnn.XNNConv2d, xnn.XNNConvTranspose2d)
 _SATURATED = 128
 _CONCATENATIONS = (
@@ -52,13 +54,14 @@ def write(graph: Subgraph, node: Node) -> None:
     need(node.op in _RULES and node.result.dtype == torch.float32 and node.result.shape)
     _RULES[node.op](graph, node)
     held = graph.channels_last if node.result in graph.channels_last else graph.plain
-    graph.made_for.setdefault(held[node.result], node.result)
+    if node.result in held:
+        graph.made_for.setdefault(held[node.result], node.result)
 
 
 def _elementwise(graph: Subgraph, node: Node, make: Callable[..., int]) -> None:
     """Stays with channels last if an operand is held that way alone."""
     operands, shape = values(node.args), node.result.shape
-    held = [x for x in operands if x in graph.channels_last and x not in graph.plain]
+    held = [x for x in operands if graph.has_channels_last(x)]
     if any(len(x.shape) == len(shape) for x in held) and all(
         x in held or x.is_static for x in operands
     ):
@@ -89,11 +92,10 @@ def _binary(graph: Subgraph, node: Node) -> None:
 
 
 def _clamp(graph: Subgraph, node: Node) -> None:
-    x, *given = by_name(node.op, node.args).values()
-    low, high = given or (0, None)
-    low, high = -math.inf if low is None else low, math.inf if high is None else high
-    need(isinstance(low, int | float) and isinstance(high, int | float) and low < high)
-    _elementwise(graph, node, lambda shape, number: _clamped(graph, x, shape, number, low, high))
+    x, limits = node.args[0], clamp_limits(node)
+    if limits is None:
+        raise Unsupported
+    _elementwise(graph, node, lambda shape, number: _clamped(graph, x, shape, number, *limits))
 
 
 def _clamped(graph: Subgraph, x: Value, shape: Any, number: int, *limits: float) -> int:
@@ -101,9 +103,7 @@ def _clamped(graph: Subgraph, x: Value, shape: Any, number: int, *limits: float)
     is_open = maker and isinstance(maker.xnode_union, _TAKES_A_CLAMP) and not maker.output_min_max
     if not (is_open and x in graph.read_once and graph.made_for.get(number) is x):
         number = graph.add(xnn.XNNClamp, shape, input_id=number)
-    graph.makers[number].output_min_max = xnn.OutputMinMax(
-        *(limit if math.isfinite(limit) else f"{limit:+}" for limit in map(float, limits))
-    )
+    graph.limit(number, *limits)
     return number
 
 
@@ -135,10 +135,7 @@ def _take(graph: Subgraph, node: Node) -> None:
         raise Unsupported
     number = graph.reshape(graph.read(x), cut.whole)
     if cut.kept != cut.whole:
-        # A size of 0 keeps the whole of a dimension.
-        lengths = [size if isinstance(size, int) else 0 for size in cut.kept]
-        fields: dict[str, Any] = {"num_dims": len(lengths), "offsets": cut.starts, "sizes": lengths}
-        number = graph.add(xnn.XNNStaticSlice, cut.kept, input_id=number, **fields)
+        number = graph.slice(number, cut.starts, cut.kept)
     graph.plain[node.result] = graph.reshape(graph.transpose(number, cut.order), node.result.shape)
 
 
@@ -191,7 +188,10 @@ _RULES: dict[Any, Callable[[Subgraph, Node], None]] = {
     aten.sum.dim_IntList: layers.last_dimension_sum,
     Fused.INVERSE_NORM: layers.inverse_norm,
     Op.MATMUL: layers.matmul,
-    Op.QUANTIZED_LINEAR: layers.quantized_linear,
+    LINEAR: quantized.linear,
+    CONVOLUTION: quantized.convolution,
+    FAKE_QUANTIZE: quantized.fake_quantize,
+    Fused.STATIC: quantized.static,
     Op.TAKE: _take,
     Op.VIEW: _view,
 }

@@ -1,10 +1,13 @@
 """An XNNPACK graph under construction."""
 
+import enum
 import hashlib
+import math
 from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
+from attrs import frozen
 from executorch.backends.xnnpack.serialization import xnnpack_graph_schema as xnn
 from executorch.backends.xnnpack.serialization.xnnpack_graph_serialize import (
     serialize_xnnpack_binary,
@@ -12,12 +15,33 @@ from executorch.backends.xnnpack.serialization.xnnpack_graph_serialize import (
 
 from multientry.lowering.ir.constants import digest
 from multientry.lowering.ir.graph import Value
-from multientry.lowering.ir.sizes import Ranges, Shape
+from multientry.lowering.ir.sizes import Ranges, Shape, equal
 
 NO_VALUE = 2**32 - 1
 FLOAT = xnn.XNNDatatype.xnn_datatype_fp32
 LARGEST_RANK = 6
+_RESHAPE = xnn.XNNStaticReshape
 _IS_INPUT, _IS_OUTPUT = 1, 2
+
+
+class Fused(enum.Enum):
+    """Operators that stand for several nodes, with their arguments. Only this backend sees them."""
+
+    INVERSE_NORM = "squares, count, divisor, epsilon: rsqrt(sum of squares / divisor + epsilon)"
+    HARDSWISH = "tensor"
+    STATIC = "operator, its arguments, the levels of its operands and its result, limits or None"
+
+
+@frozen
+class Levels:
+    """The 256 numbers `(integer - zero) * scale` that a tensor of int8 stands for."""
+
+    scale: float
+    zero: int
+
+    @property
+    def highest(self) -> float:
+        return (127 - self.zero) * self.scale
 
 
 class Unsupported(Exception):
@@ -33,6 +57,7 @@ class Subgraph:
     """Gives each tensor a number. `read_once` are the values that only one node needs.
 
     A value may be held with its channels last, as convolutions want it, until it is needed plain.
+    It may be `narrow`, in 8 bits and either of those layouts, until it is needed in float.
     """
 
     def __init__(self, ranges: Ranges, read_once: Collection[Value] = ()) -> None:
@@ -40,11 +65,16 @@ class Subgraph:
         self.inputs: list[Value] = []
         self.plain: dict[Value, int] = {}
         self.channels_last: dict[Value, int] = {}
+        self.narrow: dict[Value, tuple[int, bool]] = {}
         self.makers: dict[int, xnn.XNode] = {}
         self.made_for: dict[int, Value] = {}
         self._shapes: list[Shape] = []
         self._tensors: list[xnn.XNNTensorValue] = []
         self._quantization: dict[int, Any] = {}
+        # For a slice along one axis: its source, that axis, and its start.
+        self._slices: dict[int, tuple[int, int, int]] = {}
+        self._moves: dict[Any, int] = {}
+        self._levels: dict[int, Levels] = {}
         self._weights: list[tuple[Value, tuple[Any, ...]]] = []
 
     def tensor(self, shape: Shape, datatype: Any = FLOAT, quantization: Any = None) -> int:
@@ -54,6 +84,12 @@ class Subgraph:
         self._shapes.append(shape)
         if quantization is not None:
             self._quantization[number] = quantization
+        return number
+
+    def narrow_tensor(self, shape: Shape, levels: Levels) -> int:
+        quantization = xnn.PerTensorQuant(levels.scale, levels.zero)
+        number = self.tensor(shape, xnn.XNNDatatype.xnn_datatype_qint8, quantization)
+        self._levels[number] = levels
         return number
 
     def shape(self, number: int) -> Shape:
@@ -79,13 +115,21 @@ class Subgraph:
         self.makers[output] = xnn.XNode(kind(output_id=output, flags=flags, **fields), 0)
         return output
 
+    def limit(self, number: int, low: float, high: float) -> None:
+        """Makes the node that writes a tensor clamp it."""
+        limits = (float(x) if math.isfinite(x) else f"{x:+}" for x in (low, high))
+        self.makers[number].output_min_max = xnn.OutputMinMax(*limits)
+
+    def has_channels_last(self, value: Value) -> bool:
+        """Whether the value is held that way alone."""
+        is_last = self.narrow[value][1] if value in self.narrow else value in self.channels_last
+        return is_last and value not in self.plain
+
     def read(self, value: Value) -> int:
         need(value.dtype == torch.float32)
+        self._widen(value)
         if value not in self.plain and value in self.channels_last:
-            held = self.channels_last[value]
-            batch, channels, *space = value.shape
-            held = self.reshape(held, (batch, *space, channels))
-            self.plain[value] = self.transpose(held, [0, len(space) + 1, *range(1, len(space) + 1)])
+            self.plain[value] = self._channels_first(self.channels_last[value], value.shape)
         elif value not in self.plain:
             self.plain[value] = self.tensor(value.shape)
             self.inputs.append(value)
@@ -93,29 +137,85 @@ class Subgraph:
 
     def read_channels_last(self, value: Value, rank: int) -> int:
         """The value, taken to have `rank` dimensions, as (batch, height, width, channels)."""
+        self._widen(value)
         if len(value.shape) == rank and value in self.channels_last:
             return self.channels_last[value]
-        shape = (1,) * (rank - len(value.shape)) + value.shape
-        moved = self.transpose(self.reshape(self.read(value), shape), [0, *range(2, rank), 1])
-        return self.reshape(moved, with_channels_last(shape))
+        return self._channels_last(self.read(value), (1,) * (rank - len(value.shape)) + value.shape)
+
+    def read_narrow(self, value: Value, levels: Levels, with_last: bool) -> int:
+        """The value rounded to these levels, plain or with its channels last."""
+        number, is_last = self.narrow.get(value, (NO_VALUE, with_last))
+        if self._levels.get(number) != levels:
+            wide = self.read_channels_last(value, len(value.shape)) if is_last else self.read(value)
+            number = self.narrow_tensor(self.shape(wide), levels)
+            self.add(xnn.XNNConvert, (), number, input_id=wide)
+        if is_last == with_last:
+            return number
+        return (self._channels_last if with_last else self._channels_first)(number, value.shape)
 
     def reshape(self, number: int, shape: Shape) -> int:
+        if number in self.makers and isinstance(self.makers[number].xnode_union, _RESHAPE):
+            number = self.makers[number].xnode_union.input_id
         if self._shapes[number] == shape:
             return number
+        if number in self._slices and (sliced := self._sliced_in(number, shape)) is not None:
+            return sliced
         # XNNPACK works out one size, which is marked with 0.
         dims = [size if isinstance(size, int) else 0 for size in shape]
         need(dims.count(0) <= 1)
-        return self.add(
-            xnn.XNNStaticReshape, shape, num_dims=len(dims), new_shape=dims, input_id=number
-        )
+        return self._moved(_RESHAPE, number, shape, num_dims=len(dims), new_shape=dims)
+
+    def slice(self, number: int, starts: list[int], kept: Shape) -> int:
+        # A size of 0 keeps the whole of a dimension.
+        sizes = [size if isinstance(size, int) else 0 for size in kept]
+        fields = {"num_dims": len(sizes), "offsets": starts, "sizes": sizes}
+        result = self._moved(xnn.XNNStaticSlice, number, kept, **fields)
+        cut = [dim for dim, size in enumerate(self._shapes[number]) if size != kept[dim]]
+        if len(cut) == 1:
+            self._slices[result] = number, cut[0], starts[cut[0]]
+        return result
+
+    def _sliced_in(self, number: int, shape: Shape) -> int | None:
+        """Slices a reshaped source instead, which its other slices can share."""
+        (source, axis, start), kept = self._slices[number], self._shapes[number]
+        for dim, size in enumerate(shape):
+            if size == kept[axis] and equal(math.prod(shape[dim:]), math.prod(kept[axis:])):
+                whole = (*shape[:dim], self._shapes[source][axis], *shape[dim + 1 :])
+                starts = [start if other == dim else 0 for other in range(len(shape))]
+                return self.slice(self.reshape(source, whole), starts, shape)
+        return None
 
     def transpose(self, number: int, order: list[int]) -> int:
         shape = tuple(self._shapes[number][dim] for dim in order)
+        moved = [dim for dim in order if self._shapes[number][dim] != 1]
         if order == sorted(order):
             return number
-        return self.add(
-            xnn.XNNStaticTranspose, shape, num_dims=len(order), perm=order, input_id=number
-        )
+        if moved == sorted(moved) and sum(not isinstance(size, int) for size in shape) <= 1:
+            return self.reshape(number, shape)
+        return self._moved(xnn.XNNStaticTranspose, number, shape, num_dims=len(order), perm=order)
+
+    def _moved(self, kind: Any, number: int, shape: Shape, **fields: Any) -> int:
+        key = (kind, number, shape, repr(fields))
+        if key not in self._moves:
+            levels = self._levels.get(number)
+            output = self.narrow_tensor(shape, levels) if levels else None
+            self._moves[key] = self.add(kind, shape, output, input_id=number, **fields)
+        return self._moves[key]
+
+    def _channels_last(self, number: int, shape: Shape) -> int:
+        moved = self.transpose(self.reshape(number, shape), [0, *range(2, len(shape)), 1])
+        return self.reshape(moved, with_channels_last(shape))
+
+    def _channels_first(self, number: int, shape: Shape) -> int:
+        batch, channels, *space = shape
+        number = self.reshape(number, (batch, *space, channels))
+        return self.transpose(number, [0, len(space) + 1, *range(1, len(space) + 1)])
+
+    def _widen(self, value: Value) -> None:
+        if value in self.narrow and value not in self.plain and value not in self.channels_last:
+            number, is_last = self.narrow[value]
+            held = self.channels_last if is_last else self.plain
+            held[value] = self.add(xnn.XNNConvert, self.shape(number), input_id=number)
 
     def serialize(self, outputs: Sequence[Value]) -> tuple[bytes, dict[str, Value]]:
         """The delegate's blob, and the weights that it looks up."""
@@ -143,7 +243,7 @@ class Subgraph:
         ]
         graph = xnn.XNNGraph(
             version="0",
-            xnodes=list(self.makers.values()),
+            xnodes=self._needed_for(results),
             xvalues=list(map(xnn.XValue, tensors)),
             num_externs=len(given + results),
             input_ids=given,
@@ -152,6 +252,16 @@ class Subgraph:
         )
         weights = {key: weight for key, (weight, _) in zip(keys, self._weights, strict=True)}
         return serialize_xnnpack_binary(graph, bytearray()), weights
+
+    def _needed_for(self, results: list[int]) -> list[xnn.XNode]:
+        """Merged reshapes leave nodes behind that nothing reads."""
+        needed, kept = set(results), []
+        for number, node in reversed(self.makers.items()):
+            if number in needed:
+                kept.append(node)
+                fields = vars(node.xnode_union).items()
+                needed.update(read for name, read in fields if name.startswith("input"))
+        return kept[::-1]
 
 
 def with_channels_last(shape: Shape) -> Shape:

@@ -43,3 +43,18 @@ def choose_scale(
     low, high = x.min().clamp(max=0), x.max().clamp(min=0)
     scale = ((high - low) / (most - least)).float().clamp(min=epsilon).view(1)
     return scale.double(), (least - (low / scale).round()).clamp(least, most).long()
+
+
+@rule(torch.ops.quantized_decomposed.quantize_per_tensor.tensor)
+def quantize(recorder: Recorder, x: Tensor, scale: Tensor, zero: Tensor, *options: Any) -> Tensor:
+    """PyTorch reads the scale in Python, which would hide from later passes where it came from."""
+    least, most, dtype = options
+    levels = (x.float() * scale.reciprocal().float().view(())).round() + zero.view(())
+    return levels.clamp(least, most).to(dtype)
+
+
+@rule(torch.ops.quantized_decomposed.dequantize_per_tensor.tensor)
+def dequantize(recorder: Recorder, x: Tensor, scale: Tensor, zero: Tensor, *options: Any) -> Tensor:
+    """For the same reason as `quantize`."""
+    dtype = options[-1] or torch.float32
+    return (x.to(dtype) - zero.view(())) * scale.to(dtype).view(())

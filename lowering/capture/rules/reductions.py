@@ -13,8 +13,8 @@ from multientry.lowering.capture.rules import rule
 from multientry.lowering.capture.rules.elementwise import wide
 from multientry.lowering.capture.rules.operators import record
 from multientry.lowering.capture.rules.views import require
-from multientry.lowering.ir.precision import LONGEST_FLOAT_SUM
-from multientry.lowering.ir.sizes import shape_of
+from multientry.lowering.ir.precision import LONGEST_FLOAT_PRODUCT, LONGEST_FLOAT_SUM
+from multientry.lowering.ir.sizes import plain, shape_of
 from multientry.lowering.upstream.operators import canonicalize_dim
 from multientry.state import limits
 
@@ -27,8 +27,15 @@ def _reduced_dims(x: Tensor, dims: Any) -> list[int]:
     return sorted(canonicalize_dim(x.dim(), dim) for dim in dims) if dims else list(range(x.dim()))
 
 
+def _piece(count: Any) -> int | None:
+    """A divisor that leaves both rounds of a sum short."""
+    if not isinstance(count, int) or count > LONGEST_FLOAT_PRODUCT:
+        return None
+    return next((size for size in range(math.isqrt(count), 63, -1) if count % size == 0), None)
+
+
 def _total(op: Any, recorder: Recorder, x: Tensor, dims: Any, keep: bool, dtype: Any) -> Any:
-    """Adds a long sum up in float64."""
+    """Adds a long sum up in two rounds, which a delegate can take, or else in float64."""
     like = recorder.fake_call(op, x, dims, keep, dtype=dtype)
     if x.dim() == 0:
         return NotImplemented
@@ -37,8 +44,12 @@ def _total(op: Any, recorder: Recorder, x: Tensor, dims: Any, keep: bool, dtype:
         # Over a single dimension, the optimised kernel adds up any dtype in float32.
         args: Any = (x.unsqueeze(-1), [*dims, x.dim()], keep)
         return record(recorder, op, args, {"dtype": dtype}).view(like.shape)
-    if writer.ranges.upper(math.prod(x.shape[dim] for dim in dims)) <= LONGEST_FLOAT_SUM:
+    count = plain(math.prod(x.shape[dim] for dim in dims))
+    if writer.ranges.upper(count) <= LONGEST_FLOAT_SUM:
         return NotImplemented
+    if dims[0] == x.dim() - len(dims) and (piece := _piece(count)):
+        pieces = x.to(like.dtype).float().flatten(dims[0]).unflatten(-1, (count // piece, piece))
+        return op(op(pieces, [-1]), [-1]).view(like.shape).to(like.dtype)
     args = (recorder.read(x.to(like.dtype)), tuple(dims), keep, torch.float64)
     total = writer.call(op, *args, dtype=torch.float64, shape=shape_of(like.shape))
     return recorder.tensor(writer.cast(total, like.dtype))

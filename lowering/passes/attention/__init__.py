@@ -1,8 +1,9 @@
-"""Attention that costs the filled part of a cache.
+"""Attention that costs the filled part of a cache, or its sliding window.
 
-A position that a mask closes gets a weight of exactly zero, so the positions after the last open
-one can be left out. That holds for any graph of the form `softmax(masked scores) @ values`, as long
-as the closed positions hold finite numbers: in eager, a NaN there would spread to the result.
+A position that a mask closes gets a weight of exactly zero, so the positions before the first open
+one and after the last can be left out. That holds for any graph of the form
+`softmax(masked scores) @ values`, as long as the closed positions hold finite numbers: in eager, a
+NaN there would spread to the result.
 """
 
 import math
@@ -13,8 +14,7 @@ from attrs import evolve
 
 from multientry.lowering.ir.graph import Function, Node, Op, Value, is_pointwise, pruned, walk
 from multientry.lowering.ir.writer import Writer, rewrite
-from multientry.lowering.passes.attention.masks import closing_mask, open_length
-from multientry.lowering.passes.attention.prefix import Prefix
+from multientry.lowering.passes.attention.masks import closing_mask, open_span
 
 aten = torch.ops.aten
 # Below this capacity, finding the filled part costs more than it saves.
@@ -53,8 +53,8 @@ def _fused(writer: Writer, node: Node, is_over_cache: bool) -> Value:
     query, key, value, mask, scale = node.args
     capacity, dtype = key.shape[-2], query.dtype
     if is_over_cache and mask is not None and mask.shape[-1] == capacity:
-        prefix = Prefix(writer, capacity, open_length(writer, mask, closed_rows_are_zero=True))
-        key, value, mask = prefix.of(key, -2), prefix.of(value, -2), prefix.of(mask, -1)
+        span = open_span(writer, mask, closed_rows_are_zero=True)
+        key, value, mask = span.of(key, -2), span.of(value, -2), span.of(mask, -1)
     query = writer.pointwise(aten.mul.Tensor, query, writer.scalar(scale, dtype))
     scores = writer.matmul(query, key, True)
     if mask is None:
@@ -96,6 +96,6 @@ def _spelt_out(writer: Writer, product: Node) -> Sequence[Value] | None:
     mask = closing_mask(writer, softmax.args[0])
     if mask is None:
         return None
-    prefix = Prefix(writer, capacity, open_length(writer, mask, closed_rows_are_zero=False))
-    prefix.put(source, _softmax(writer, prefix.of(softmax.args[0], -1)))
-    return [writer.matmul(prefix.of(weights, -1), prefix.of(value, -2), False, bias)]
+    span = open_span(writer, mask, closed_rows_are_zero=False)
+    span.put(source, _softmax(writer, span.of(softmax.args[0], -1)))
+    return [writer.matmul(span.of(weights, -1), span.of(value, -2), False, bias)]

@@ -1,14 +1,15 @@
-"""Finding the mask in attention scores, and the last position that it leaves open."""
+"""Finding the mask in attention scores, and the span of positions that it leaves open."""
 
 import math
 
 import torch
 
 from multientry.lowering.ir.evaluate import constant_cone
-from multientry.lowering.ir.graph import Op, Value, is_pointwise, values
+from multientry.lowering.ir.graph import Body, Node, Op, Value, is_pointwise, values
+from multientry.lowering.ir.patterns import match, number_in
 from multientry.lowering.ir.sizes import Number, plain
 from multientry.lowering.ir.writer import Writer
-from multientry.lowering.passes.attention.prefix import Prefix
+from multientry.lowering.passes.attention.spans import Span
 from multientry.lowering.upstream.symbolic import Max, Min
 
 aten = torch.ops.aten
@@ -42,43 +43,49 @@ def closing_mask(writer: Writer, scores: Value) -> Value | None:
     return None
 
 
-def open_length(writer: Writer, mask: Value, closed_rows_are_zero: bool) -> Number:
-    """How many leading positions attention needs, at least one."""
-    if not writer.ranges.at_most(1, mask.numel):  # An empty mask has no maximum.
-        return writer.once(
-            (open_length, mask), lambda: _unless_empty(writer, mask, closed_rows_are_zero)
-        )
-    return _open_length(writer, mask, closed_rows_are_zero)
+def open_span(writer: Writer, mask: Value, closed_rows_are_zero: bool) -> Span:
+    """The positions that attention needs, at least one."""
+
+    def find() -> Span:
+        # An empty mask has no maximum.
+        measure = _open_span if writer.ranges.at_most(1, mask.numel) else _unless_empty
+        return measure(writer, mask, closed_rows_are_zero)
+
+    return writer.once((open_span, mask, closed_rows_are_zero), find)
 
 
-def _unless_empty(writer: Writer, mask: Value, closed_rows_are_zero: bool) -> Number:
-    capacity = mask.shape[-1]
+def _unless_empty(writer: Writer, mask: Value, closed_rows_are_zero: bool) -> Span:
+    capacity, branches, may_start_late = mask.shape[-1], [], False
+    for is_empty in (False, True):
+        with writer.block() as nodes:
+            span = Span(writer, capacity, 0, 1)
+            span = span if is_empty else _open_span(writer, mask, closed_rows_are_zero)
+            bounds = tuple(writer.full((), n, torch.int64) for n in (span.start, span.length))
+        branches.append(Body(tuple(nodes), bounds))
+        may_start_late = may_start_late or span.start != 0
+    start, length = writer.cond(plain(mask.numel > 0), branches, writer.ranges.new_symbol)
+    first = writer.item(start, 0, capacity - 1) if may_start_late else 0
+    return Span(writer, capacity, first, writer.item(length, 1, capacity))
 
-    def measure() -> Value:
-        length = _open_length(writer, mask, closed_rows_are_zero)
-        return writer.full((), length, torch.int64)
 
-    length = writer.choose(plain(mask.numel > 0), measure, lambda: writer.full((), 1, torch.int64))
-    return writer.item(length, 1, capacity)
-
-
-def _open_length(writer: Writer, mask: Value, closed_rows_are_zero: bool) -> Number:
+def _open_span(writer: Writer, mask: Value, closed_rows_are_zero: bool) -> Span:
     capacity = mask.shape[-1]
     is_open = mask if mask.dtype == torch.bool else _above(writer, mask, _CLOSED)
-    extent = _extent(writer, is_open, True, capacity)
-    if extent is None:
-        extent = _scanned(writer, is_open, capacity)
-    length = writer.let(Min(Max(extent, 1), capacity), 1, capacity)
+    end, start = (_bound(writer, is_open, True, capacity, is_end) for is_end in (True, False))
+    end = Min(Max(_scanned(writer, is_open, capacity) if end is None else end, 1), capacity)
+    start = 0 if start is None else writer.let(Max(Min(start, end - 1), 0), 0, capacity - 1)
+    span = Span(writer, capacity, start, writer.let(end - start, 1, capacity))
     if mask.dtype == torch.bool and closed_rows_are_zero:
-        return length
+        return span
     # A row with nothing open spreads its weight over the whole capacity.
-    part = Prefix(writer, capacity, length).of(mask, -1)
+    part = span.of(mask, -1)
     sure = writer.pointwise(aten.gt.Scalar, part, _OPEN, dtype=torch.bool)
     rows = writer.call(aten.any.dim, sure, -1, False, dtype=torch.bool, shape=part.shape[:-1])
     lacking = writer.pointwise(aten.logical_not.default, rows)
     any_lacking = writer.call(aten.any.default, lacking, dtype=torch.bool, shape=())
     is_lacking = writer.item(writer.cast(any_lacking, torch.int64), 0, 1)
-    return writer.let(Max(length, is_lacking * capacity), 1, capacity)
+    length = writer.let(Max(span.length, is_lacking * capacity), 1, capacity)
+    return Span(writer, capacity, writer.let(start * (1 - is_lacking), 0, capacity - 1), length)
 
 
 def _above(writer: Writer, mask: Value, threshold: float) -> Value:
@@ -96,8 +103,11 @@ def _above(writer: Writer, mask: Value, threshold: float) -> Value:
     return writer.pointwise(aten.logical_not.default, closed)
 
 
-def _extent(writer: Writer, flags: Value, truth: bool, capacity: int) -> Number | None:
-    """A column from which on no flag equals `truth`, if the way that they are made shows one."""
+def _bound(writer: Writer, flags: Value, truth: bool, capacity: int, is_end: bool) -> Number | None:
+    """The start or the end of the columns where a flag may equal `truth`.
+
+    It is None unless the way that the flags are made shows one.
+    """
     node = writer.producers.get(writer.unviewed(flags))
     if node is None or flags.dtype != torch.bool:
         return None
@@ -105,25 +115,42 @@ def _extent(writer: Writer, flags: Value, truth: bool, capacity: int) -> Number 
         base, sizes, strides, offset = node.args
         starts = (sizes[-1], *strides[:-1], offset, base.numel)
         keeps_columns = strides[-1] == 1 and all(plain(start % capacity) == 0 for start in starts)
-        return _extent(writer, base, truth, capacity) if keeps_columns else None
+        return _bound(writer, base, truth, capacity, is_end) if keeps_columns else None
     if not is_pointwise(node) or node.result.shape[-1:] != (capacity,):
         return None
     op = node.op.overloadpacket
     if op in _NOT:
-        return _extent(writer, node.args[0], not truth, capacity)
+        return _bound(writer, node.args[0], not truth, capacity, is_end)
     if op in (_AND if truth else _OR):
         wide = [x for x in values(node.args) if x.shape[-1:] == (capacity,)]
-        extents = [e for x in wide if (e := _extent(writer, x, truth, capacity)) is not None]
-        return Min(*extents) if extents else None
+        found = (_bound(writer, x, truth, capacity, is_end) for x in wide)
+        bounds = [bound for bound in found if bound is not None]
+        return (Min if is_end else Max)(*bounds) if bounds else None
     if op not in _COMPARISONS:
         return None
     for kind, positions, limit in ((op, *node.args), (_MIRRORED[op], *node.args[::-1])):
-        first = _first_position(writer, positions, capacity)
         below, inclusive = _COMPARISONS[kind]
-        greatest = None if first is None or below != truth else _greatest(writer, limit)
-        if greatest is not None:
-            return greatest - first + inclusive
-    return None
+        if (below == truth) != is_end:
+            continue
+        first = _first_position(writer, positions, capacity)
+        furthest = None if first is None else _extreme(writer, limit, is_end)
+        if furthest is not None:
+            return furthest - first + inclusive
+    return _distance_bound(writer, node, truth, capacity, is_end)
+
+
+def _distance_bound(
+    writer: Writer, comparison: Node, truth: bool, capacity: int, is_end: bool
+) -> Number | None:
+    """For a comparison such as `queries - positions < window`."""
+    found = match(writer, comparison.args[0], (aten.sub.Tensor, "queries", "positions", 1))
+    distance = number_in(writer, comparison.args[1])
+    below, inclusive = _COMPARISONS[_MIRRORED[comparison.op.overloadpacket]]
+    if not found or type(distance) is not int or (below == truth) != is_end:
+        return None
+    first = _first_position(writer, found["positions"], capacity)
+    furthest = None if first is None else _extreme(writer, found["queries"], is_end)
+    return None if furthest is None else furthest - distance - first + inclusive
 
 
 def _first_position(writer: Writer, positions: object, capacity: int) -> int | None:
@@ -137,13 +164,14 @@ def _first_position(writer: Writer, positions: object, capacity: int) -> int | N
     return int(data[0]) if bool((data.diff() == 1).all()) else None
 
 
-def _greatest(writer: Writer, limit: Number) -> Number | None:
+def _extreme(writer: Writer, limit: Number, is_greatest: bool) -> Number | None:
     if not isinstance(limit, Value):
         return (
             limit if isinstance(limit, int) or getattr(limit, "is_integer", None) is True else None
         )
     if limit.numel != 1:
-        limit = writer.call(aten.max.default, limit, dtype=limit.dtype, shape=())
+        op = aten.max.default if is_greatest else aten.min.default
+        limit = writer.call(op, limit, dtype=limit.dtype, shape=())
     # This keeps sums with it from overflowing.
     bounded = writer.pointwise(aten.clamp.default, limit, -(2**62), 2**62)
     return writer.item(bounded, -math.inf, math.inf)

@@ -1,0 +1,52 @@
+"""Storing weights in 16 bits where that loses nothing, as for a float16 or bfloat16 model.
+
+XNNPACK widens float16 weights as it loads them, but has no such path for bfloat16. Those weights
+become float16 after a multiplication by a power of two, which the layer then undoes.
+"""
+
+import math
+from weakref import WeakKeyDictionary
+
+import torch
+from attrs import frozen
+
+from multientry.lowering.ir.graph import Value
+from multientry.lowering.ir.writer import constant
+
+# A smaller weight is not worth the multiplication.
+_FEWEST_ELEMENTS = 1024
+
+
+@frozen(eq=False)
+class Halved:
+    """A constant that equals `stored / factor` exactly."""
+
+    stored: Value
+    factor: float
+
+
+_HALVED: WeakKeyDictionary[Value, Halved | None] = WeakKeyDictionary()
+
+
+def halved(weight: Value) -> Halved | None:
+    if weight not in _HALVED:
+        _HALVED[weight] = _halved(weight)
+    return _HALVED[weight]
+
+
+def _halved(weight: Value) -> Halved | None:
+    data = weight.data
+    if data is None or data.dtype not in (torch.float32, torch.bfloat16):
+        return None
+    if data.numel() < _FEWEST_ELEMENTS:
+        return None
+    # float16 has the longer fraction of the two, and leaves 13 bits of float32's unused.
+    if (data.flatten()[:_FEWEST_ELEMENTS].float().view(torch.int32) & (2**13 - 1)).any():
+        return None
+    largest = max(abs(float(extreme)) for extreme in data.aminmax())
+    fullest = 2.0 ** (15 - math.frexp(largest)[1]) if 2**-20 < largest < 2**20 else 1.0
+    for factor in (1.0, fullest):
+        scaled = data if factor == 1 else data * factor
+        if torch.equal((stored := scaled.half()).to(data.dtype), scaled):
+            return Halved(constant(stored, weight.names), factor)
+    return None

@@ -1,0 +1,1 @@
+"""Quantisation. `selection` chooses weights, `rounding` rounds them, and `layers` rewrites uses."""

@@ -1,0 +1,141 @@
+"""Choosing which weights to quantise and how, from the way that the methods use them."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from attrs import frozen
+from torch import Tensor, nn
+
+from multientry.lowering.ir.graph import Function, Node, Op, Value, walk
+from multientry.lowering.passes.quantize.rounding import GROUP_SIZE
+from multientry.state.reports import Quantization
+
+aten = torch.ops.aten
+# With fewer weights to a scale, a filter or a table saves little and loses much.
+_FEWEST_INPUTS = 16
+# A layer with fewer outputs, such as the router of a mixture of experts, is not worth 4 bits.
+_FEWEST_OUTPUTS = 32
+
+
+@frozen(eq=False)
+class Selection:
+    """How to quantise each chosen source, and why each other one is left as it is.
+
+    `linear` holds the chosen sources that are just the weight of a linear layer.
+    """
+
+    schemes: dict[Value, Quantization]
+    reasons: dict[Value, str]
+    linear: set[Value]
+
+
+def select(
+    functions: Iterable[Function],
+    model: nn.Module,
+    sources: Mapping[Value, list[Tensor]],
+    bits: int,
+) -> Selection:
+    """`sources` gives the model's tensors that lie in each source that is not state."""
+    weights = {source: tensors[0] for source, tensors in sources.items()}
+    layers = list(model.modules())
+    tables = {id(m.weight) for m in layers if isinstance(m, nn.Embedding | nn.EmbeddingBag)}
+    recurrent = {id(p) for m in layers if isinstance(m, nn.RNNBase) for p in m.parameters()}
+    uses: dict[Value, tuple[int, ...] | str] = {}
+    sliced: set[Value] = set()
+    for function in functions:
+        for source, operand, use in _uses(function, weights):
+            if operand.numel != source.numel:
+                sliced.add(source)
+            if not isinstance(uses.get(source), tuple):
+                uses[source] = use
+    selection = Selection({}, {}, set())
+    for source, tensor in weights.items():
+        if not tensor.is_floating_point() or tensor.dim() < 2 or tensor.numel() == 0:
+            continue
+        use = uses.get(source, "no product, convolution or embedding reads it as it is")
+        if id(tensor) in tables:
+            use = (
+                (1,)
+                if tensor.shape[1] >= _FEWEST_INPUTS or source in uses
+                else "its rows are short"
+            )
+        reason = _obstacle(source, sources[source])
+        if reason or isinstance(use, str):
+            selection.reasons[source] = reason or str(use)
+            continue
+        inputs = math.prod(tensor.shape[dim] for dim in use)
+        # A table loses the most at 4 bits, and a recurrent layer's errors add up over time.
+        is_robust = len(use) == 1 and id(tensor) not in tables | recurrent
+        fits = inputs % GROUP_SIZE == 0 and tensor.numel() // inputs >= _FEWEST_OUTPUTS
+        selection.schemes[source] = Quantization(bits if is_robust and fits else 8, use)
+        if is_robust and use == (1,) and tensor.dim() == 2 and source not in sliced:
+            selection.linear.add(source)
+    return selection
+
+
+def _obstacle(source: Value, tensors: list[Tensor]) -> str:
+    first = tensors[0]
+    if not any(isinstance(tensor, nn.Parameter) for tensor in tensors):
+        return "it is not an nn.Parameter"
+    if first.dtype == torch.float64:
+        return "XNNPACK does not compute in float64"
+    if first.numel() != source.numel or any(
+        (tensor.shape, tensor.stride()) != (first.shape, first.stride()) for tensor in tensors
+    ):
+        return "it shares memory with a tensor of another shape"
+    return "" if all(map(math.isfinite, first.aminmax())) else "it holds infinity or NaN"
+
+
+def _uses(function: Function, weights: Mapping[Value, Tensor]) -> Iterator[Any]:
+    """Each source that a layer reads, as what operand, and its summed dimensions or a reason."""
+    producers = {result: node for node in walk(function.body) for result in node.results}
+    for node in walk(function.body):
+        if node.op not in (Op.MATMUL, aten.convolution.default) or not node.args[1].is_static:
+            continue
+        operand = node.args[1]
+        source, start = _origin(producers, operand, 0)
+        if source not in weights:
+            continue
+        tensor = weights[source]
+        if node.op is not Op.MATMUL:
+            yield source, operand, _filter_dims(node, tensor)
+        elif math.prod(operand.shape[:-2]) == 1:
+            _, second = _origin(producers, operand, 1 if node.args[2] else operand.shape[-1])
+            # A tensor that is scattered in memory has a dense copy for its source.
+            strides = (tensor.contiguous() if source.shape == tensor.shape else tensor).stride()
+            dims = [d for d, step in enumerate(strides) if step == second - start]
+            dims = [dim for dim in dims if tensor.shape[dim] > 1]
+            yield (
+                source,
+                operand,
+                (dims[0],) if dims else "a product reads it in an irregular order",
+            )
+
+
+def _filter_dims(node: Node, tensor: Tensor) -> tuple[int, ...] | str:
+    x, weight, *_, transposed, extra, groups = node.args
+    if weight.shape != tensor.shape:
+        return "a convolution reads it in another shape"
+    if groups == x.shape[1] > 1:
+        return "XNNPACK has no fast kernel for a depthwise convolution with quantised weights"
+    if transposed and any(extra):
+        return "XNNPACK takes no transposed convolution with output padding"
+    if x.shape[1] // groups * math.prod(weight.shape[2:]) < 2 * _FEWEST_INPUTS:
+        return "each output has few weights"
+    return (0 if transposed else 1, *range(2, tensor.dim()))
+
+
+def _origin(producers: Mapping[Any, Node], value: Value, element: int) -> tuple[Value, int]:
+    """The value that a chain of views and casts starts from, and an element's place in it."""
+    while (node := producers.get(value)) and node.op in (Op.VIEW, Op.TAKE, aten._to_copy.default):
+        if node.op is Op.TAKE:
+            _, sizes, strides, place = node.args
+            if not all(isinstance(number, int) for number in (*sizes, *strides, place)):
+                break
+            for size, stride in zip(sizes[::-1], strides[::-1], strict=True):
+                element, place = element // size, place + element % size * stride
+            element = place
+        value = node.args[0]
+    return value, element
