@@ -34,11 +34,13 @@ def split_by_head(function: Function, state: Collection[Value]) -> Function:
         for block in node.blocks if node.op is Op.COND else ():
             pairs = zip(node.results, block.results, strict=True)
             versions.update(result for result, inner in pairs if inner in versions)
-        take = (
-            writer.producer(writer.unviewed(node.args[1]), Op.TAKE)
-            if node.op is Op.MATMUL
-            else None
-        )
+        if node.op is not Op.MATMUL:
+            return None
+        # A cache in half precision is widened a head at a time.
+        stored = writer.unviewed(node.args[1])
+        if cast := writer.producer(stored, aten._to_copy.default):
+            stored = writer.unviewed(cast.args[0])
+        take = writer.producer(stored, Op.TAKE)
         return _by_head(writer, node, take) if take and take.args[0] in versions else None
 
     return rewrite(function, rule)
@@ -90,7 +92,7 @@ def _by_head(writer: Writer, node: Node, take: Node) -> Sequence[Value] | None:
     left, parts = writer.view(left, (heads, *left.shape[-2:])), []
     for head in range(heads):
         part = writer.take(base, sizes[1:], (1,), offset + head * strides[0])
-        part = writer.view(part, (1, *right.shape[-2:]))
+        part = writer.cast(writer.view(part, (1, *right.shape[-2:])), right.dtype)
         parts.append(writer.matmul(writer.narrow(left, 0, head, 1), part, transposed, bias))
     shape = (heads, *parts[0].shape[1:])
     joined = writer.call(aten.cat.default, tuple(parts), 0, dtype=left.dtype, shape=shape)

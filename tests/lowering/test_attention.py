@@ -224,3 +224,18 @@ def test_a_sliding_window_reads_only_its_window(attend, dynamic):
     pair.session.state["values"] = values
     assert not pair.session.step(*tokens(40, 1)).isnan().any()
     assert pair.session.step(*tokens(39, 1)).isnan().any()
+
+
+def test_a_large_cache_in_half_precision_is_widened_head_by_head_with_no_copy():
+    def step(s, q, p):
+        s.cache[:, :, :, p] = q[:, :2].half()
+        keys, values = (part.float() for part in s.cache)
+        mask = torch.arange(512) <= p[:, None]
+        return F.scaled_dot_product_attention(q, keys, values, mask, enable_gqa=True)
+
+    declared = (step, (torch.ones(1, 6, 1, 32), torch.tensor([0])))
+    pair = Twins(module(cache=torch.randn(2, 1, 2, 512, 32).half()), step=declared)
+    for position in (0, 300, 511):
+        pair.call("step", torch.randn(1, 6, 1, 32), torch.tensor([position]))
+    assert pair.cost("step").copied < 1024
+    assert pair.cost("step").scratch < 512 * 32 * 4

@@ -170,6 +170,10 @@ KINDS = {
         ),
         torch.randn(2, 64, 20),
     ),
+    "weight norm": lambda: (
+        nn.utils.parametrizations.weight_norm(nn.Conv1d(32, 32, 5)),
+        torch.randn(1, 32, 9),
+    ),
     "lstm": lambda: (Call(lambda m, x: m.net(x)[0], net=nn.LSTM(64, 128)), torch.randn(3, 1, 64)),
     "long gru": lambda: (
         Call(lambda m, x: m.net(x)[0], net=nn.GRU(128, 128)),

@@ -9,6 +9,7 @@ import torch
 from attrs import frozen
 
 from multientry.lowering.backends.groups import TooLarge
+from multientry.lowering.backends.xnnpack.blobs import serialize
 from multientry.lowering.backends.xnnpack.rules import write
 from multientry.lowering.backends.xnnpack.static import CLAMPS
 from multientry.lowering.backends.xnnpack.subgraph import Subgraph, Unsupported
@@ -48,7 +49,7 @@ class Xnnpack:
             write(graph, node)
         if len(graph.inputs) + len(outputs) > _MOST_ARGUMENTS:
             raise TooLarge
-        blob, weights = graph.serialize(outputs)
+        blob, weights = serialize(graph, outputs)
         shareable = _shareable(nodes, graph.inputs, outputs)
         operators = sum(node.op is not Op.VIEW for node in nodes)
         delegate = Delegate("XnnpackBackend", blob, operators, weights, shareable)

@@ -124,6 +124,12 @@ def _softmax(graph: Subgraph, node: Node) -> None:
     graph.plain[node.result] = graph.add(xnn.XNNSoftmax, x.shape, input_id=graph.read(x))
 
 
+def _widen(graph: Subgraph, node: Node) -> None:
+    x = node.args[0]
+    need(x.dtype == torch.float16)
+    graph.plain[node.result] = graph.add(xnn.XNNConvert, x.shape, input_id=graph.read_half(x))
+
+
 def _view(graph: Subgraph, node: Node) -> None:
     graph.plain[node.result] = graph.reshape(graph.read(node.args[0]), node.result.shape)
 
@@ -179,6 +185,7 @@ _RULES: dict[Any, Callable[[Subgraph, Node], None]] = {
     aten.leaky_relu.default: _leaky_relu,
     aten.sigmoid.default: _sigmoid,
     aten._softmax.default: _softmax,
+    aten._to_copy.default: _widen,
     aten.cat.default: _cat,
     aten.constant_pad_nd.default: _pad,
     aten.convolution.default: layers.convolution,

@@ -1,19 +1,14 @@
 """An XNNPACK graph under construction."""
 
 import enum
-import hashlib
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import Any
 
 import torch
 from attrs import frozen
 from executorch.backends.xnnpack.serialization import xnnpack_graph_schema as xnn
-from executorch.backends.xnnpack.serialization.xnnpack_graph_serialize import (
-    serialize_xnnpack_binary,
-)
 
-from multientry.lowering.ir.constants import digest
 from multientry.lowering.ir.graph import Value
 from multientry.lowering.ir.sizes import Ranges, Shape, equal
 
@@ -21,7 +16,6 @@ NO_VALUE = 2**32 - 1
 FLOAT = xnn.XNNDatatype.xnn_datatype_fp32
 LARGEST_RANK = 6
 _RESHAPE = xnn.XNNStaticReshape
-_IS_INPUT, _IS_OUTPUT = 1, 2
 
 
 class Fused(enum.Enum):
@@ -69,21 +63,21 @@ class Subgraph:
         self.makers: dict[int, xnn.XNode] = {}
         self.made_for: dict[int, Value] = {}
         self._shapes: list[Shape] = []
-        self._tensors: list[xnn.XNNTensorValue] = []
-        self._quantization: dict[int, Any] = {}
+        self.tensors: list[xnn.XNNTensorValue] = []
+        self.quantization: dict[int, Any] = {}
         # For a slice along one axis: its source, that axis, and its start.
         self._slices: dict[int, tuple[int, int, int]] = {}
         self._moves: dict[Any, int] = {}
         self._levels: dict[int, Levels] = {}
-        self._weights: list[tuple[Value, tuple[Any, ...]]] = []
+        self.weights: list[tuple[Value, tuple[Any, ...]]] = []
 
     def tensor(self, shape: Shape, datatype: Any = FLOAT, quantization: Any = None) -> int:
         need(len(shape) <= LARGEST_RANK and 0 not in shape)
-        number, dims = len(self._tensors), list(self.ranges.largest(shape))
-        self._tensors.append(xnn.XNNTensorValue(datatype, len(dims), dims, 0, NO_VALUE, 0, number))
+        number, dims = len(self.tensors), list(self.ranges.largest(shape))
+        self.tensors.append(xnn.XNNTensorValue(datatype, len(dims), dims, 0, NO_VALUE, 0, number))
         self._shapes.append(shape)
         if quantization is not None:
-            self._quantization[number] = quantization
+            self.quantization[number] = quantization
         return number
 
     def narrow_tensor(self, shape: Shape, levels: Levels) -> int:
@@ -100,12 +94,12 @@ class Subgraph:
 
         XNNPACK's cache is shared by every program in a process, and knows a weight by key alone.
         """
-        self._weights.append((constant, use))
-        return len(self._weights)
+        self.weights.append((constant, use))
+        return len(self.weights)
 
     def weight(self, constant: Value, shape: Shape, *use: Any, **kind: Any) -> int:
         number = self.tensor(shape, **kind)
-        self._tensors[number].constant_buffer_idx = self.data(constant, shape, *use)
+        self.tensors[number].constant_buffer_idx = self.data(constant, shape, *use)
         return number
 
     def add(
@@ -132,6 +126,13 @@ class Subgraph:
             self.plain[value] = self._channels_first(self.channels_last[value], value.shape)
         elif value not in self.plain:
             self.plain[value] = self.tensor(value.shape)
+            self.inputs.append(value)
+        return self.plain[value]
+
+    def read_half(self, value: Value) -> int:
+        """No node makes float16, so such a value is always an input."""
+        if value not in self.plain:
+            self.plain[value] = self.tensor(value.shape, xnn.XNNDatatype.xnn_datatype_fp16)
             self.inputs.append(value)
         return self.plain[value]
 
@@ -216,52 +217,6 @@ class Subgraph:
             number, is_last = self.narrow[value]
             held = self.channels_last if is_last else self.plain
             held[value] = self.add(xnn.XNNConvert, self.shape(number), input_id=number)
-
-    def serialize(self, outputs: Sequence[Value]) -> tuple[bytes, dict[str, Value]]:
-        """The delegate's blob, and the weights that it looks up."""
-        results = [self.read(output) for output in outputs]
-        given = [self.plain[value] for value in self.inputs]
-        for place, number in enumerate(results):
-            if number in given + results[:place]:
-                results[place] = self.add(xnn.XNNCopy, self._shapes[number], input_id=number)
-        for place, number in enumerate(given + results):
-            self._tensors[number].external_id = place
-            self._tensors[number].flags = _IS_INPUT if place < len(given) else _IS_OUTPUT
-        keys = [
-            hashlib.sha256(repr((digest(weight), weight.dtype, use)).encode()).hexdigest()
-            for weight, use in self._weights
-        ]
-        named = [
-            xnn.ConstantDataOffset(2**64 - 1, self.ranges.nbytes(weight), key)
-            for key, (weight, _) in zip(keys, self._weights, strict=True)
-        ]
-        tensors = [
-            xnn.XNNQuantizedTensorValue(tensor, self._quantization[number])
-            if number in self._quantization
-            else tensor
-            for number, tensor in enumerate(self._tensors)
-        ]
-        graph = xnn.XNNGraph(
-            version="0",
-            xnodes=self._needed_for(results),
-            xvalues=list(map(xnn.XValue, tensors)),
-            num_externs=len(given + results),
-            input_ids=given,
-            output_ids=results,
-            constant_data=[xnn.ConstantDataOffset(0, 0), *named],
-        )
-        weights = {key: weight for key, (weight, _) in zip(keys, self._weights, strict=True)}
-        return serialize_xnnpack_binary(graph, bytearray()), weights
-
-    def _needed_for(self, results: list[int]) -> list[xnn.XNode]:
-        """Merged reshapes leave nodes behind that nothing reads."""
-        needed, kept = set(results), []
-        for number, node in reversed(self.makers.items()):
-            if number in needed:
-                kept.append(node)
-                fields = vars(node.xnode_union).items()
-                needed.update(read for name, read in fields if name.startswith("input"))
-        return kept[::-1]
 
 
 def with_channels_last(shape: Shape) -> Shape:

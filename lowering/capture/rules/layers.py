@@ -120,7 +120,7 @@ def attention(
     if dropout:
         return NotImplemented
     if has_groups:
-        key, value = (_repeat_heads(x, query.shape[-3]) for x in (key, value))
+        key, value = (_repeat_heads(x.to(wide(x.dtype)), query.shape[-3]) for x in (key, value))
     if is_causal:
         mask = torch.arange(key.shape[-2]) <= torch.arange(query.shape[-2])[:, None]
     require(recorder, query.shape[-1] == key.shape[-1], "queries and keys differ in size")

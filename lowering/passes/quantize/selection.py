@@ -8,6 +8,7 @@ import torch
 from attrs import frozen
 from torch import Tensor, nn
 
+from multientry.lowering.ir.evaluate import constant_cone
 from multientry.lowering.ir.graph import Function, Node, Op, Value, walk
 from multientry.lowering.passes.quantize.rounding import GROUP_SIZE
 from multientry.state.reports import Quantization
@@ -17,6 +18,7 @@ aten = torch.ops.aten
 _FEWEST_INPUTS = 16
 # A layer with fewer outputs, such as the router of a mixture of experts, is not worth 4 bits.
 _FEWEST_OUTPUTS = 32
+_FOLLOWED = (Op.VIEW, Op.TAKE, aten._to_copy.default, aten.mul.Tensor)
 
 
 @frozen(eq=False)
@@ -43,11 +45,11 @@ def select(
     tables = {id(m.weight) for m in layers if isinstance(m, nn.Embedding | nn.EmbeddingBag)}
     recurrent = {id(p) for m in layers if isinstance(m, nn.RNNBase) for p in m.parameters()}
     uses: dict[Value, tuple[int, ...] | str] = {}
-    sliced: set[Value] = set()
+    altered: set[Value] = set()
     for function in functions:
-        for source, operand, use in _uses(function, weights):
-            if operand.numel != source.numel:
-                sliced.add(source)
+        for source, is_whole, use in _uses(function, weights):
+            if not is_whole:
+                altered.add(source)
             if not isinstance(uses.get(source), tuple):
                 uses[source] = use
     selection = Selection({}, {}, set())
@@ -70,7 +72,7 @@ def select(
         is_robust = len(use) == 1 and id(tensor) not in tables | recurrent
         fits = inputs % GROUP_SIZE == 0 and tensor.numel() // inputs >= _FEWEST_OUTPUTS
         selection.schemes[source] = Quantization(bits if is_robust and fits else 8, use)
-        if is_robust and use == (1,) and tensor.dim() == 2 and source not in sliced:
+        if is_robust and use == (1,) and tensor.dim() == 2 and source not in altered:
             selection.linear.add(source)
     return selection
 
@@ -89,7 +91,7 @@ def _obstacle(source: Value, tensors: list[Tensor]) -> str:
 
 
 def _uses(function: Function, weights: Mapping[Value, Tensor]) -> Iterator[Any]:
-    """Each source that a layer reads, as what operand, and its summed dimensions or a reason."""
+    """Each source that a layer reads, whether it reads it whole, and its inputs or a reason."""
     producers = {result: node for node in walk(function.body) for result in node.results}
     for node in walk(function.body):
         if node.op not in (Op.MATMUL, aten.convolution.default) or not node.args[1].is_static:
@@ -98,9 +100,15 @@ def _uses(function: Function, weights: Mapping[Value, Tensor]) -> Iterator[Any]:
         source, start = _origin(producers, operand, 0)
         if source not in weights:
             continue
-        tensor = weights[source]
-        if node.op is not Op.MATMUL:
-            yield source, operand, _filter_dims(node, tensor)
+        tensor, plain = weights[source], operand
+        while (step := producers.get(plain)) and step.op in (Op.VIEW, aten._to_copy.default):
+            plain = step.args[0]
+        is_whole = plain is source
+        is_by_row = node.args[2] if node.op is Op.MATMUL else not node.args[6]
+        if not is_by_row and getattr(producers.get(plain), "op", None) is aten.mul.Tensor:
+            yield source, False, "its layer scales each input's weights, as weight_norm does"
+        elif node.op is not Op.MATMUL:
+            yield source, is_whole, _filter_dims(node, tensor)
         elif math.prod(operand.shape[:-2]) == 1:
             _, second = _origin(producers, operand, 1 if node.args[2] else operand.shape[-1])
             # A tensor that is scattered in memory has a dense copy for its source.
@@ -128,8 +136,13 @@ def _filter_dims(node: Node, tensor: Tensor) -> tuple[int, ...] | str:
 
 
 def _origin(producers: Mapping[Any, Node], value: Value, element: int) -> tuple[Value, int]:
-    """The value that a chain of views and casts starts from, and an element's place in it."""
-    while (node := producers.get(value)) and node.op in (Op.VIEW, Op.TAKE, aten._to_copy.default):
+    """The value that an operand is a view, a cast or a multiple of, and an element's place in it.
+
+    A multiple is what `weight_norm` makes.
+    """
+    while (node := producers.get(value)) and node.op in _FOLLOWED:
+        if node.op is aten.mul.Tensor and not _scales_rows(producers, node):
+            break
         if node.op is Op.TAKE:
             _, sizes, strides, place = node.args
             if not all(isinstance(number, int) for number in (*sizes, *strides, place)):
@@ -139,3 +152,9 @@ def _origin(producers: Mapping[Any, Node], value: Value, element: int) -> tuple[
             element = place
         value = node.args[0]
     return value, element
+
+
+def _scales_rows(producers: Mapping[Any, Node], product: Node) -> bool:
+    x, factor = product.args
+    is_by_row = factor.shape == (*x.shape[:1], *[1] * (len(x.shape) - 1))
+    return is_by_row and constant_cone(producers, factor) is not None

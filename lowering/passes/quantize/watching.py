@@ -50,6 +50,8 @@ class _Layers(TorchDispatchMode):
         result = op(*args, **kwargs or {})
         if op in _COPIES and result.dim() > 2 and (key := self._key(args[0])) is not None:
             self._copy = result, key
+        elif op is aten._weight_norm_interface.default and (key := self._key(args[0])) is not None:
+            self._copy = result[0], key
         return result
 
     def _key(self, tensor: Tensor) -> Any:
