@@ -35,7 +35,11 @@ class Form:
 
 @frozen
 class PythonState:
-    """`buffers` names those that only store this state. The first form is the initial one."""
+    """`buffers` names those that only store this state. The first form is the initial one.
+
+    `variables` names the attributes that methods change, also those that no method reads.
+    """
 
     forms: tuple[Form, ...] = ()
     buffers: tuple[str, ...] = ()
+    variables: tuple[str, ...] = ()

@@ -1,7 +1,8 @@
 """What the user declared, checked as it is declared."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
@@ -109,11 +110,13 @@ class MethodDeclaration:
         bound.apply_defaults()
         return dict(bound.arguments)
 
-    def call(self, model: nn.Module, arguments: dict[str, Any]) -> Any:
-        """Runs the Python method on a value for each of its parameters."""
+    def call(
+        self, model: nn.Module, arguments: dict[str, Any], callee: Callable[[Any], Any]
+    ) -> Any:
+        """Runs what `callee` gives for the Python method, on a value for each parameter."""
         bound = inspect.BoundArguments(self.signature(), arguments)
         first = (model,) if self.takes_model else ()
-        return self.function(*first, *bound.args, **bound.kwargs)
+        return callee(self.function)(*first, *bound.args, **bound.kwargs)
 
 
 @frozen
@@ -156,6 +159,23 @@ class Declarations:
             raise Error("The model has a lazy layer with no weights yet.", "Call the model once.")
         _check_names("method", [entry.name for entry in self.entry_points], limits.METHODS)
         _check_names("buffer", [buffer.name for buffer in self.buffers], limits.BUFFERS)
+
+    @property
+    def bounds(self) -> Mapping[str, int]:
+        return {"*": self.max_length} if isinstance(self.max_length, int) else self.max_length or {}
+
+    def bound(self, name: str) -> int | None:
+        """The `max_length` for a name. The longest pattern that selects it counts."""
+        patterns = [pattern for pattern in self.bounds if select(pattern, [name])]
+        return self.bounds[max(patterns, key=len)] if patterns else None
+
+
+def select(pattern: str, names: Iterable[str]) -> list[str]:
+    return [
+        name
+        for name in names
+        if name == pattern or fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+    ]
 
 
 def _check_names(kind: str, names: list[str], limit: int) -> None:

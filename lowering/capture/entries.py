@@ -17,13 +17,18 @@ from multientry.lowering.ir.writer import rewrite
 def entries(declarations: Declarations, captured: CapturedProgram, layout: Layout) -> list[Entry]:
     """Every method, with state as an input that nothing can take for a constant."""
     state = dict(zip(layout.sources, layout.values, strict=True))
-    traced, found = iter(captured.entries), []
+    traced = {
+        name: evolve(entry, function=rewrite(entry.function, lambda *_: None, state))
+        for name, entry in captured.entries.items()
+    }
+    found = []
     for declaration in declarations.entry_points:
         if isinstance(declaration, ResetDeclaration):
-            found.append(generated.reset(declaration, layout))
+            found.append(
+                generated.reset(declaration, layout, captured, traced.get(declaration.name))
+            )
         elif isinstance(declaration, ConstantDeclaration):
             found.append(generated.constant_method(declaration))
         else:
-            entry = next(traced)
-            found.append(evolve(entry, function=rewrite(entry.function, lambda *_: None, state)))
+            found.append(traced[declaration.name])
     return [*found, generated.reset_state(layout), generated.ready(layout)]

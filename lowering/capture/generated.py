@@ -6,9 +6,9 @@ from typing import Any
 import sympy
 import torch
 
-from multientry.lowering.capture.declarations import ConstantDeclaration, ResetDeclaration
+from multientry.lowering.capture.declarations import ConstantDeclaration, ResetDeclaration, select
 from multientry.lowering.capture.join import Entry
-from multientry.lowering.capture.python.attributes import select
+from multientry.lowering.capture.program import CapturedProgram
 from multientry.lowering.capture.trees import describe, flatten
 from multientry.lowering.ir.constants import raw_bytes
 from multientry.lowering.ir.graph import Body, Function, Op, Value
@@ -29,15 +29,19 @@ def reset_state(layout: Layout) -> Entry:
     return _entry(RESET_STATE, writer, "generated", "Gives all state its initial values.")
 
 
-def reset(declaration: ResetDeclaration, layout: Layout) -> Entry:
-    writer, names = Writer(Ranges()), [buffer.name for buffer in layout.buffers]
-    chosen = set(names) if declaration.only is None else set()
+def reset(
+    declaration: ResetDeclaration, layout: Layout, captured: CapturedProgram, traced: Entry | None
+) -> Entry:
+    """`traced` resets those variables of the Python state that the declaration selects."""
+    writer = Writer(traced.function.ranges if traced else Ranges())
+    writer.nodes.extend(traced.function.body.nodes if traced else ())
+    chosen = {buffer.name for buffer in layout.buffers if declaration.only is None}
+    names = [name for source in captured.written for name in source.names]
     for pattern in declaration.only or ():
-        if not select(pattern, names):
+        if not select(pattern, known := [*names, *captured.python.variables]):
             raise Error(
                 f"In {declaration.name}, the pattern {pattern!r} matches no state.",
-                "Use a dotted name or a glob over the buffers, which include: "
-                f"{', '.join(names[:12]) or 'none'}.",
+                f"Use a dotted name or a glob over these: {', '.join(known[:12]) or 'none'}.",
             )
         chosen.update(select(pattern, names))
     partly = {buffer.block for buffer in layout.buffers if buffer.name not in chosen}

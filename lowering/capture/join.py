@@ -1,37 +1,29 @@
-"""A captured method as one function and its signature."""
+"""The traces of one method as one function, which branches on the form, the sizes and the path."""
 
+import functools
 import inspect
-import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import sympy
-import torch
-from attrs import evolve, frozen
+from attrs import frozen
 
+from multientry.lowering.capture import signatures
 from multientry.lowering.capture.dimensions import Dimension, Scaled
+from multientry.lowering.capture.inlining import Inliner
 from multientry.lowering.capture.method import CapturedMethod
-from multientry.lowering.capture.trace import Box, Trace
-from multientry.lowering.capture.trees import describe, flatten, map_specs
-from multientry.lowering.ir.graph import Body, Function, Op, Value, map_values
+from multientry.lowering.capture.python.forms import Form
+from multientry.lowering.capture.python.merging import DTYPES
+from multientry.lowering.capture.python.paths import Fork, Path, outcomes_of
+from multientry.lowering.capture.storage import FORM, Storage
+from multientry.lowering.capture.trace import Box, Ending, Trace
+from multientry.lowering.capture.trees import map_specs
+from multientry.lowering.ir.graph import Body, Function, Node, Op, Value
 from multientry.lowering.ir.sizes import Ranges, interval, plain, shape_of
 from multientry.lowering.ir.writer import Writer
-from multientry.lowering.upstream.symbolic import FloorDiv
-from multientry.state.errors import Error, Refusal
-from multientry.state.signature import (
-    NUMBER_DTYPES,
-    PASSING,
-    Leaf,
-    NumberSpec,
-    Parameter,
-    Signature,
-    Size,
-    TensorSpec,
-    leaves,
-)
-
-_DTYPES = NUMBER_DTYPES | {"bool": torch.bool}
-_PASSING: dict[Any, Any] = {kind: name for name, kind in PASSING.items()}
+from multientry.lowering.upstream.symbolic import FloorDiv, functions
+from multientry.state.manifest import Check
+from multientry.state.signature import NumberSpec, Signature, leaves
 
 
 @frozen(eq=False)
@@ -44,10 +36,22 @@ class Entry:
     doc: str = ""
 
 
-def join(captured: CapturedMethod) -> Entry:
-    method, traces = captured.subject.method, [trace for _, trace in captured.pieces]
-    bounds = _bounds(captured)
-    ranges = Ranges()
+@frozen(eq=False)
+class _Outcome:
+    """The results of some paths, and the last value of each tensor that they write."""
+
+    results: list[Any]
+    finals: dict[Value, Value]
+
+
+# Writes the code of some paths. It gives None if all of them are refused.
+_Code = Callable[[], _Outcome | None]
+
+
+def join(methods: dict[Form, CapturedMethod], storage: Storage) -> Entry:
+    subject = next(iter(methods.values())).subject
+    name, traces = subject.method.name, [t for m in methods.values() for _, t in m.pieces]
+    bounds, ranges = signatures.accepted_sizes(name, traces), Ranges()
     for trace in traces:
         ranges.known |= trace.ranges.known
     sizes = {}
@@ -57,66 +61,155 @@ def join(captured: CapturedMethod) -> Entry:
         sizes[dimension] = ranges.new_symbol(low, high) if symbol is None else symbol
         ranges.known[sizes[dimension]] = interval(low, high)
     writer = Writer(ranges)
-    inputs = _inputs(writer, captured, sizes)
-
-    def target(trace: Trace, written: Value) -> Value:
-        return next((inputs[p] for p, own in trace.inputs.items() if own is written), written)
-
-    writes = [{target(t, w): change for w, change in t.writes.items()} for t in traces]
-    lines = {written: line for each in writes for written, (_, line) in each.items()}
-
-    def piece(index: int) -> list[Any]:
-        results, rename = _inline(writer, traces[index], inputs)
-        finals = [rename(writes[index][t][0]) if t in writes[index] else t for t in lines]
-        return [*results, *finals]
-
-    outcome = _choose(writer, captured, sizes, piece)
-    results = outcome[: len(outcome) - len(lines)]
-    for written, final in zip(lines, outcome[len(results) :], strict=True):
-        writer.line = lines[written]
-        writer.node(Op.STORE, [written, final])
-    body = Body(
-        tuple(writer.nodes), tuple(r for r in results if r is not None), tuple(inputs.values())
+    inputs = _inputs(writer, subject.sizes, traces[0], sizes)
+    spec = signatures.common_result(name, [e for trace in traces for e in trace.endings])
+    joiner = _Joiner(writer, storage, inputs, sizes, [leaf for _, leaf in leaves(spec, "")])
+    outcome = joiner.forms(methods)
+    assert outcome is not None
+    for target, final in outcome.finals.items():
+        writer.line = joiner.lines.get(target, "")
+        writer.node(Op.STORE, [target, final])
+    results = tuple(result for result in outcome.results if result is not None)
+    body = Body(tuple(writer.nodes), results, tuple(inputs.values()))
+    mutated = {position for position, value in inputs.items() if value in outcome.finals}
+    working = [method.fixed for method in methods.values() if method.pieces]
+    fixed = {p: n for p, n in working[0].items() if all(p in other for other in working)}
+    signature = Signature(
+        tuple(signatures.parameters(subject, fixed, bounds, mutated)),
+        map_specs(spec, iter(outcome.results), functools.partial(signatures.bounded, ranges)),
     )
-    mutated = {position for position, value in inputs.items() if value in lines}
-    result = map_specs(traces[0].spec, iter(results), lambda s, r: _bounded(ranges, s, r))
-    signature = Signature(tuple(_parameters(captured, bounds, mutated)), result)
-    doc = inspect.getdoc(method.function) or ""
-    return Entry(Function(method.name, body, ranges), signature, doc=doc)
+    return Entry(
+        Function(name, body, ranges), signature, doc=inspect.getdoc(subject.method.function) or ""
+    )
 
 
-def _bounds(captured: CapturedMethod) -> dict[Dimension, tuple[int, int]]:
-    """The values of each dimension that some trace accepts."""
-    bounds = {}
-    for dimension in captured.pieces[0][0]:
-        each = [trace.ranges.bounds(trace.dimensions[dimension]) for _, trace in captured.pieces]
-        low, high = min(b[0] for b in each), max(b[1] for b in each)
-        name = captured.subject.method.name
-        if not low <= dimension.example <= high:
-            raise Error(
-                f"The example does not fit {name}: {dimension.name} is {dimension.example}, and "
-                f"the code needs {low} to {high}.",
-                "Pass an example that the method accepts.",
+class _Joiner:
+    def __init__(
+        self,
+        writer: Writer,
+        storage: Storage,
+        inputs: dict[int, Value],
+        sizes: dict[Dimension, Any],
+        kinds: list[Any],
+    ) -> None:
+        self._writer, self._storage, self._inputs = writer, storage, inputs
+        self._sizes, self._kinds = sizes, kinds
+        self.lines: dict[Value, str] = {}
+
+    def forms(self, methods: dict[Form, CapturedMethod]) -> _Outcome | None:
+        storage, writer = self._storage, self._writer
+        groups: dict[Any, dict[int, Form]] = {}
+        one_each = {number: form for form, number in reversed(storage.numbers.items())}
+        for number, form in reversed(one_each.items()):
+            key = storage.behaviour(form, methods[form]) if len(one_each) > 1 else None
+            groups.setdefault(key, {})[number] = form
+        cases = []
+        for forms in groups.values():
+            form = next(iter(forms.values()))
+            cases.append((list(forms), functools.partial(self._method, form, methods[form])))
+        if len(cases) == 1:
+            return cases[0][1]()
+        return self._by_form(writer.item(storage.buffers[FORM], 0, 2**62), cases)
+
+    def _by_form(self, number: Any, cases: Sequence[tuple[list[int], _Code]]) -> _Outcome | None:
+        """Halves the cases, so that many forms make a shallow tree."""
+        if len(cases) == 1:
+            return cases[0][1]()
+        cases = sorted(cases, key=lambda case: case[0])
+        first, second = cases[: len(cases) // 2], cases[len(cases) // 2 :]
+        numbers = [each for own, _ in first for each in own]
+        is_first = number <= max(numbers)
+        if any(each < max(numbers) for own, _ in second for each in own):
+            is_first = sympy.Or(*(sympy.Eq(number, each) for each in numbers))
+        halves = (functools.partial(self._by_form, number, half) for half in (first, second))
+        return self._either(is_first, *halves)
+
+    def _method(self, form: Form, method: CapturedMethod, index: int = 0) -> _Outcome | None:
+        """Runs the first piece from `index` on whose box holds the sizes."""
+        writer, misfit = self._writer, "the method does not accept these sizes"
+        if index == len(method.pieces):
+            return self._refuse(method.failure.check if method.failure else Check(misfit, ""))
+        box, trace = method.pieces[index]
+        inside = _inside(writer.ranges, box, self._sizes)
+
+        def piece() -> _Outcome | None:
+            inliner = Inliner(writer, self._storage, form, trace, self._inputs)
+            return self._tree(inliner, trace.nodes, trace.tree)
+
+        if index == len(method.pieces) - 1:
+            writer.require(inside, misfit)
+            return piece()
+        return self._either(inside, piece, lambda: self._method(form, method, index + 1))
+
+    def _tree(self, inliner: Inliner, nodes: list[Node], tree: Path | Fork) -> _Outcome | None:
+        endings = [outcome for outcome in outcomes_of(tree) if isinstance(outcome, Ending)]
+        if not endings:
+            return self._refuse(next(outcomes_of(tree)).check)
+        inliner.add(nodes, endings)
+        if isinstance(tree, Fork):
+            sides = (functools.partial(self._tree, inliner, *side) for side in tree.sides)
+            return self._either(tree.condition, *sides)
+        finals = inliner.stored(tree.outcome)
+        for written, (final, line) in tree.outcome.writes.items():
+            target = inliner.target(written)
+            finals[target] = self._writer.view(inliner.renamed(final), target.shape)
+            self.lines.setdefault(target, line)
+        results = [
+            _as_float(result) if kind == NumberSpec("float") else inliner.renamed(result)
+            for result, kind in zip(tree.outcome.results, self._kinds, strict=True)
+        ]
+        return _Outcome(results, finals)
+
+    def _refuse(self, check: Check) -> None:
+        self._writer.node(Op.ASSERT, [False], check=check)
+
+    def _either(self, condition: Any, *sides: _Code) -> _Outcome | None:
+        writer, blocks, outcomes = self._writer, [], []
+        for side in sides:
+            with writer.block() as nodes:
+                outcomes.append(side())
+            blocks.append(nodes)
+        working = [outcome for outcome in outcomes if outcome]
+        if len(working) < 2:
+            # The side that is refused is a check, and the other follows it with no branch.
+            checks = tuple(
+                Body(() if o else tuple(b)) for b, o in zip(blocks, outcomes, strict=True)
             )
-        if low == high and dimension.low < dimension.high and not dimension.automatic:
-            checks = [node.line for node in captured.pieces[0][1].nodes if node.op is Op.ASSERT]
-            raise Refusal(
-                f"works only if {dimension.name} is {low}, but that size is dynamic.",
-                "Take it out of dynamic_shapes, or write the code for any size.",
-                method=name,
-                line=checks[0] if checks else "",
-            )
-        bounds[dimension] = (low, high)
-    return bounds
+            writer.node(Op.COND, [condition], blocks=checks)
+            writer.nodes.extend(n for b, o in zip(blocks, outcomes, strict=True) if o for n in b)
+            return working[0] if working else None
+        targets, bodies = list(working[0].finals | working[1].finals), []
+        for nodes, outcome in zip(blocks, working, strict=True):
+            with writer.block() as more:  # A branch hands on tensors alone.
+                passed = [
+                    writer.full((), x, DTYPES[kind.type]) if isinstance(kind, NumberSpec) else x
+                    for x, kind in zip(outcome.results, self._kinds, strict=True)
+                ]
+            handed = [x for x in passed if isinstance(x, Value)] + [
+                outcome.finals.get(t, t) for t in targets
+            ]
+            bodies.append(Body((*nodes, *more), tuple(handed)))
+        merged = iter(writer.cond(condition, bodies, writer.ranges.new_symbol))
+        results = [next(merged) if isinstance(x, Value) else x for x in passed]
+        for place, kind in enumerate(self._kinds):
+            if isinstance(kind, NumberSpec):
+                results[place] = writer.node(Op.ITEM, [results[place]], [sympy.Dummy()]).result
+        return _Outcome(results, dict(zip(targets, merged, strict=True)))
+
+
+def _as_float(number: Any) -> Any:
+    if isinstance(number, sympy.Basic):
+        return functions.ToFloat(number) if number.is_integer else number
+    return float(number)
 
 
 def _inputs(
-    writer: Writer, captured: CapturedMethod, sizes: dict[Dimension, Any]
+    writer: Writer, scaled: list[dict[int, Scaled]], trace: Trace, sizes: dict[Dimension, Any]
 ) -> dict[int, Value]:
     """The method's inputs, and the nodes that read each dimension off them."""
     inputs = {}
-    for position, traced in captured.pieces[0][1].inputs.items():
-        dynamic = captured.subject.sizes[position]
+    for position, traced in trace.inputs.items():
+        dynamic = scaled[position]
         shape = list(traced.shape)
         for dim, size in dynamic.items():
             shape[dim] = sizes[size.dimension] * size.scale + size.shift
@@ -130,58 +223,6 @@ def _inputs(
     return inputs
 
 
-def _inline(writer: Writer, trace: Trace, inputs: dict[int, Value]) -> tuple[list[Any], Any]:
-    renamed = {own: writer.view(inputs[p], own.shape) for p, own in trace.inputs.items()}
-
-    def rename(arg: Any) -> Any:
-        return map_values(lambda value: renamed.get(value, value), arg)
-
-    def copy(block: Body) -> Body:
-        nodes = (
-            evolve(n, args=rename(n.args), blocks=tuple(map(copy, n.blocks))) for n in block.nodes
-        )
-        return evolve(block, nodes=tuple(nodes), results=rename(block.results))
-
-    for node in copy(Body(tuple(trace.nodes))).nodes:
-        writer.add(node)
-    return list(map(rename, trace.results)), rename
-
-
-def _choose(
-    writer: Writer, captured: CapturedMethod, sizes: Any, piece: Any, index: int = 0
-) -> list[Any]:
-    """Runs the first piece from `index` on whose box holds the sizes."""
-    inside = _inside(writer.ranges, captured.pieces[index][0], sizes)
-    if index == len(captured.pieces) - 1:
-        writer.require(inside, "the method does not accept these sizes")
-        return piece(index)
-    spec = captured.pieces[index][1].spec
-    kinds: list[Any] = [leaf for _, leaf in leaves(spec, "")]
-    blocks: list[Body] = []
-    for run in (lambda: piece(index), lambda: _choose(writer, captured, sizes, piece, index + 1)):
-        with writer.block() as nodes:
-            outcome = run()
-            # A branch hands on tensors alone.
-            passed = [
-                writer.full((), x, _DTYPES[kind.type]) if isinstance(kind, NumberSpec) else x
-                for x, kind in zip(outcome, kinds + [None] * len(outcome), strict=False)
-            ]
-        blocks.append(Body(tuple(nodes), tuple(x for x in passed if isinstance(x, Value))))
-    ranks = [[len(value.shape) for value in block.results] for block in blocks]
-    if ranks[0] != ranks[1] or spec != captured.pieces[index + 1][1].spec:
-        raise Error(
-            f"What {captured.subject.method.name} returns has another rank, dtype or structure "
-            "for some dynamic sizes.",
-            "Narrow the Dim, or give squeeze the dimensions to drop.",
-        )
-    merged = iter(writer.cond(inside, blocks, writer.ranges.new_symbol))
-    outcome = [next(merged) if isinstance(x, Value) else x for x in passed]
-    for place, kind in enumerate(kinds):
-        if isinstance(kind, NumberSpec):
-            outcome[place] = writer.node(Op.ITEM, [outcome[place]], [sympy.Dummy()]).result
-    return outcome
-
-
 def _inside(ranges: Ranges, box: Box, sizes: dict[Dimension, Any]) -> Any:
     facts = []
     for dimension, (low, high) in box.items():
@@ -189,58 +230,3 @@ def _inside(ranges: Ranges, box: Box, sizes: dict[Dimension, Any]) -> Any:
         facts += [sizes[dimension] >= low] if low > least else []
         facts += [sizes[dimension] <= high] if high < most else []
     return plain(sympy.And(*facts))
-
-
-def _bounded(ranges: Ranges, spec: Leaf, result: Any) -> Leaf:
-    if not isinstance(spec, TensorSpec):
-        return spec
-    bounds = map(ranges.bounds, result.shape)
-    return evolve(spec, shape=tuple(Size(int(max(low, 0)), high) for low, high in bounds))
-
-
-def _parameters(
-    captured: CapturedMethod, bounds: dict[Dimension, tuple[int, int]], mutated: set[int]
-) -> Iterator[Parameter]:
-    def size(fixed: Size, scaled: Scaled | None) -> Size:
-        if scaled is None:
-            return fixed
-        low, high = (bound * scaled.scale + scaled.shift for bound in bounds[scaled.dimension])
-        return (
-            fixed
-            if low == high
-            else Size(low, high, scaled.dimension.name, scaled.scale, scaled.shift)
-        )
-
-    def refine(spec: Leaf, position: int) -> Leaf:
-        if isinstance(spec, TensorSpec):
-            dynamic = captured.subject.sizes[position]
-            shape = tuple(size(fixed, dynamic.get(dim)) for dim, fixed in enumerate(spec.shape))
-            return evolve(spec, shape=shape, mutated=position in mutated)
-        if isinstance(spec, NumberSpec):
-            return evolve(spec, fixed=captured.fixed.get(position))
-        return spec
-
-    method = captured.subject.method
-    positions = iter(range(len(captured.subject.sizes)))
-    for name, example in method.arguments().items():
-        parameter = method.signature().parameters[name]
-        spec = map_specs(describe(example, name), positions, refine)
-        yield Parameter(name, spec, _PASSING[parameter.kind], _default(parameter.default, example))
-
-
-def _default(default: Any, example: Any) -> tuple[Any, ...] | None:
-    """The leaves of a default that the method accepts as exported, and that JSON can hold."""
-
-    def widened(spec: Leaf, like: Any) -> Leaf:
-        is_widened = isinstance(spec, NumberSpec) and isinstance(like, float)
-        return NumberSpec("float") if is_widened else spec
-
-    try:
-        likes = itertools.chain(flatten(example), itertools.repeat(None))
-        spec = map_specs(describe(default, ""), likes, widened)
-    except Error:
-        return None
-    given = list(flatten(default))
-    if spec != describe(example, "") or any(torch.is_tensor(x) and x.is_complex() for x in given):
-        return None
-    return tuple(x.tolist() if isinstance(x, torch.Tensor) else x for x in given)

@@ -5,14 +5,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import sympy
-import torch
 from attrs import frozen
 
 from multientry.lowering.ir.sizes import plain
 from multientry.lowering.upstream.pytrees import pytree
-from multientry.lowering.upstream.symbolic import original_expression
-
-SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+from multientry.lowering.upstream.symbolic import SYMBOLIC, original_expression
 
 
 @frozen(eq=False)
@@ -30,10 +27,11 @@ def logged_numbers(log: list[Any], symbols: dict[Any, Any]) -> list[Any]:
     def number(leaf: Any) -> Any:
         if isinstance(leaf, slice):
             return [number(bound) for bound in (leaf.start, leaf.stop, leaf.step)]
-        if isinstance(leaf, SYMBOLIC):
-            expr = sympy.sympify(original_expression(leaf)).xreplace(symbols)
+        if isinstance(leaf, (*SYMBOLIC, sympy.Basic)):
+            expr = leaf if isinstance(leaf, sympy.Basic) else original_expression(leaf)
+            expr = sympy.sympify(expr).xreplace(symbols)
             leaf = ... if getattr(expr, "free_symbols", None) else plain(expr)
-        return leaf if isinstance(leaf, int | float | str) else ...
+        return leaf if isinstance(leaf, int | float) or type(leaf) is str else ...
 
     def calls(entries: list[Any]) -> Iterator[Any]:
         for entry in entries:

@@ -6,45 +6,59 @@ dynamic size, each side is traced, and the file branches too.
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import sympy
 from attrs import frozen
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from multientry.lowering.capture.log import alike
-from multientry.lowering.capture.python.assignments import BadAssignment, Untie
+from multientry.lowering.capture.python.assignments import BadAssignment
 from multientry.lowering.capture.python.lines import line_of, line_that_causes
+from multientry.lowering.capture.python.paths import Fork, Path, outcomes_of
+from multientry.lowering.capture.signatures import common_result
+from multientry.lowering.capture.subject import Subject
 from multientry.lowering.capture.symbols import WIDEST_SPLIT, outcomes
-from multientry.lowering.capture.trace import Box, BranchOnDimensions, Subject, Trace, trace
+from multientry.lowering.capture.trace import Box, BranchOnDimensions, Ending, Failure, Trace, trace
 from multientry.lowering.capture.trees import flatten
-from multientry.lowering.ir.graph import Body, walk
+from multientry.lowering.ir.graph import Body, Node, walk
 from multientry.state import limits
 from multientry.state.errors import Error, Refusal
-
-_SYMBOLS_PER_TRACE = 1_000_000
 
 
 @frozen(eq=False)
 class CapturedMethod:
-    """A trace for each box of sizes that eager accepts. `fixed` holds numbers, by position."""
+    """A trace for each box of sizes that eager accepts. `fixed` holds numbers, by position.
+
+    `failure` is eager's error for the example, if it raises one in this form.
+    """
 
     subject: Subject
     pieces: list[tuple[Box, Trace]]
     fixed: dict[int, Any]
+    failure: Failure | None
+
+    @property
+    def endings(self) -> list[Ending]:
+        return [ending for _, piece in self.pieces for ending in piece.endings]
+
+    def example_piece(self) -> tuple[Box, Trace] | None:
+        return next((piece for piece in self.pieces if _has_example(piece[0])), None)
+
+
+class _TooManyRanges(Exception):
+    pass
 
 
 def capture_method(subject: Subject) -> CapturedMethod:
     leaves = flatten(subject.method.arguments())
     numbers = {p: leaf for p, leaf in enumerate(leaves) if isinstance(leaf, int | float)}
-    best = CapturedMethod(subject, _pieces(subject, numbers), numbers)
+    best = _captured(subject, numbers)
     for freed in [set(numbers)] + [{position} for position in numbers if len(numbers) > 1]:
         if not best.fixed:
             break
-        fixed = {p: number for p, number in best.fixed.items() if p not in freed}
         try:
-            candidate = CapturedMethod(subject, _pieces(subject, fixed), fixed)
+            candidate = _captured(subject, {p: n for p, n in best.fixed.items() if p not in freed})
             if _follows_eager(candidate, best, numbers):
                 best = candidate
         except Error:
@@ -55,20 +69,21 @@ def capture_method(subject: Subject) -> CapturedMethod:
 def _follows_eager(
     candidate: CapturedMethod, reference: CapturedMethod, numbers: dict[int, Any]
 ) -> bool:
-    """Whether the code treats symbolic numbers as real ones, which `is` and `isinstance` do not."""
+    """Whether the code treats symbolic numbers as real ones, which code without source may not."""
     free = {p: number for p, number in numbers.items() if p not in candidate.fixed}
-    (box, symbolic), (known_box, known) = (
-        next(piece for piece in captured.pieces if _has_example(piece[0]))
-        for captured in (candidate, reference)
-    )
+    ours, theirs = candidate.example_piece(), reference.example_piece()
+    if ours is None or theirs is None:
+        return theirs is None
+    (box, symbolic), (known_box, known) = ours, theirs
     for flipped in [None, *(p for p, number in free.items() if isinstance(number, bool))]:
         probe = {p: not number if p == flipped else number for p, number in numbers.items()}
         is_known = flipped is None and known_box == box
-        pieces = [(box, known)] if is_known else _pieces(candidate.subject, probe, box)
-        real = next(piece for part, piece in pieces if _has_example(part))
-        ours = symbolic.log({p: probe[p] for p in free})
-        theirs = real.log({p: probe[p] for p in free if is_known and p not in reference.fixed})
-        if not alike(ours, theirs):
+        real = (
+            (box, known) if is_known else _captured(candidate.subject, probe, box).example_piece()
+        )
+        given = {p: probe[p] for p in free if is_known and p not in reference.fixed}
+        expected = real[1].log(given) if real else [["failure"]]
+        if not alike(symbolic.log({p: probe[p] for p in free}), expected):
             return False
     return True
 
@@ -77,46 +92,52 @@ def _has_example(box: Box) -> bool:
     return all(low <= d.example <= high for d, (low, high) in box.items())
 
 
-def _pieces(
-    subject: Subject, fixed: Mapping[int, Any], whole: Box | None = None
-) -> list[tuple[Box, Trace]]:
-    name = subject.method.name
+def _captured(subject: Subject, fixed: dict[int, Any], box: Box | None = None) -> CapturedMethod:
+    """A few ranges of sizes each get code of their own. More are told apart at run time."""
     dimensions = [size.dimension for sizes in subject.sizes for size in sizes.values()]
-    pending: list[Box] = [whole or {d: (d.low, d.high) for d in dimensions}]
+    box = box or {d: (d.low, d.high) for d in dimensions}
+    try:
+        captured = _pieces(subject, fixed, box, splits=True)
+    except _TooManyRanges:
+        captured = _pieces(subject, fixed, box, splits=False)
+    for _, piece in captured.pieces:
+        if (line := _unbounded(piece)) is not None:
+            raise Refusal(
+                "has a tensor whose size has no upper bound, so its memory cannot be planned.",
+                "Give each Dim a max, and bound any other size with torch._check(n <= limit).",
+                method=subject.method.name,
+                line=line,
+            )
+    if captured.endings:
+        common_result(subject.method.name, captured.endings)
+    return captured
+
+
+def _pieces(subject: Subject, fixed: dict[int, Any], whole: Box, splits: bool) -> CapturedMethod:
+    pending, failure = [whole], None
     pieces: list[tuple[Box, Trace]] = []
     while pending:
         box = pending.pop()
         try:
-            pieces.append((box, trace(subject, box, fixed, len(pieces) * _SYMBOLS_PER_TRACE)))
+            piece = trace(subject, box, fixed, splits)
         except BranchOnDimensions as branch:
             pending += itertools.islice(_split(box, branch), limits.SIZE_RANGES + 1)
             if len(pending) + len(pieces) > limits.SIZE_RANGES or not _is_splittable(box, branch):
-                fact = branch.fact.xreplace({s: sympy.Symbol(d.name) for s, d in _named(branch)})
-                raise Refusal(
-                    f"takes a path in Python that holds only if {fact}, and dynamic_shapes allows "
-                    "too many other cases.",
-                    "Write x.shape[0] for len(x), and torch.sym_sqrt or a tensor for math's "
-                    "functions. Else narrow the Dim or derive it from another, or use torch.cond.",
-                    method=name,
-                    line=branch.line,
-                ) from None
-        except Untie:
-            raise
+                raise _TooManyRanges from None
+            continue
         except Exception as error:
-            # Sizes for which the code raises are sizes that eager rejects too.
-            if _has_example(box) or isinstance(error, Error | GuardOnDataDependentSymNode):
-                again = functools.partial(trace, subject, box, fixed, 0)
-                raise _explained(subject, error, again) from error
+            if not isinstance(error, Error) and (smaller := _without_least(box)):
+                pending += smaller
+                continue
+            again = functools.partial(trace, subject, box, fixed, splits)
+            raise _explained(subject, error, again) from error
+        if piece.endings:
+            pieces.append((box, piece))
+        elif _has_example(box):
+            failure = next(outcomes_of(piece.tree))
+        else:
             pending += _without_least(box)
-    for _, piece in pieces:
-        if (line := _unbounded(piece)) is not None:
-            raise Refusal(
-                "has a tensor whose size has no upper bound, so its memory cannot be planned.",
-                "Give each Dim a max, and bound a size from .item() with torch._check(n <= limit).",
-                method=name,
-                line=line,
-            )
-    return pieces
+    return CapturedMethod(subject, pieces, fixed, failure)
 
 
 def _named(branch: BranchOnDimensions) -> list[tuple[Any, Any]]:
@@ -150,7 +171,7 @@ def _without_least(box: Box) -> list[Box]:
 def _unbounded(piece: Trace) -> str | None:
     """The line of the first tensor that has no greatest size."""
     made = [(value, "") for value in piece.inputs.values()]
-    made += [(r, node.line) for node in walk(Body(tuple(piece.nodes))) for r in node.results]
+    made += [(r, node.line) for node in _all_nodes(piece.nodes, piece.tree) for r in node.results]
     seen: set[Any] = set()
     for value, line in made:
         for size in set(getattr(value, "shape", ())) - seen:
@@ -160,23 +181,30 @@ def _unbounded(piece: Trace) -> str | None:
     return None
 
 
+def _all_nodes(nodes: list[Node], tree: Path | Fork) -> Iterator[Node]:
+    yield from walk(Body(tuple(nodes)))
+    for side in tree.sides if isinstance(tree, Fork) else ():
+        yield from _all_nodes(*side)
+
+
 def _explained(subject: Subject, error: Exception, again: Callable[[], Any]) -> Error:
     name, line = subject.method.name, line_of(error)
     if isinstance(error, BadAssignment):
-        line = line_that_causes(lambda: error.name in subject.attributes.changes(), again)
+        line = line_that_causes(lambda: error.name in subject.model.attributes.changes(), again)
     if isinstance(error, Error):
         return error.located(name, line)
     if isinstance(error, GuardOnDataDependentSymNode):
         return Refusal(
-            "needs, in Python, a value that a tensor holds only at run time.",
-            "Use torch.where or torch.cond for a choice, .item() in place of int() or float(), "
-            "and torch._check to state what holds.",
+            f"needs, in Python, a number that is known only at run time and may have "
+            f"more than {limits.PATHS} values.",
+            "Compute with it, and do not index a list or call a function of math or NumPy with it. "
+            "Or bound it, as in torch._check(0 <= n) and torch._check(n < 8).",
             method=name,
             line=line,
         )
     return Refusal(
-        f"fails on its example with {type(error).__name__}: {error}",
-        "Pass an example= that the method accepts, and keep to operators on tensors.",
+        f"cannot be traced, because of {type(error).__name__}: {error}",
+        "Write that line with operators on tensors.",
         method=name,
         line=line,
     )

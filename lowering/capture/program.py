@@ -1,21 +1,31 @@
 """Capturing all methods, and finding the state, which is a fact about all of them together."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import partial
 
-from attrs import Factory, frozen
+import torch
+from attrs import frozen
 
-from multientry.lowering.capture.declarations import Declarations, MethodDeclaration
-from multientry.lowering.capture.dimensions import dynamic_sizes
+from multientry.lowering.capture.declarations import (
+    Declarations,
+    MethodDeclaration,
+    ResetDeclaration,
+    select,
+)
+from multientry.lowering.capture.exploration import Exploration
 from multientry.lowering.capture.join import Entry, join
-from multientry.lowering.capture.method import CapturedMethod, capture_method
+from multientry.lowering.capture.method import CapturedMethod
 from multientry.lowering.capture.python.assignments import Untie
 from multientry.lowering.capture.python.attributes import Attributes
-from multientry.lowering.capture.python.caches import Caches
+from multientry.lowering.capture.python.forms import State
 from multientry.lowering.capture.python.sharing import check_assignments
 from multientry.lowering.capture.sources import Sources
-from multientry.lowering.capture.trace import Subject
+from multientry.lowering.capture.storage import Storage
+from multientry.lowering.capture.subject import Model
 from multientry.lowering.capture.trees import check_tensor
 from multientry.lowering.ir.graph import Value
+from multientry.lowering.ir.sizes import dense_strides
 from multientry.state.errors import Error, Refusal
 from multientry.state.forms import PythonState
 from multientry.state.layout import Buffer
@@ -25,22 +35,30 @@ from multientry.state.layout import Buffer
 class CapturedProgram:
     """The graphs still see the sources in `state` as constants, which hold the initial values.
 
-    `weights` are the model's other tensors, and those outside it that a method reads.
+    `slots` hold the Python state. `weights` are the model's other tensors, and those outside it
+    that a method reads.
     """
 
-    entries: list[Entry]
+    entries: dict[str, Entry]
     sources: Sources
-    state: list[Value]
+    written: list[Value]
+    slots: list[Value]
     weights: list[Value]
-    python: PythonState = Factory(PythonState)
+    python: PythonState
+
+    @property
+    def state(self) -> list[Value]:
+        return self.written + self.slots
 
     def buffers(self) -> tuple[Buffer, ...]:
         buffers = []
-        for number, source in enumerate(self.state):
+        for number, source in enumerate(self.written):
             for name in source.names:
                 tensor, at = self.sources.tensors[name], self.sources.named(name)
                 check_tensor(tensor, f"The buffer {name}")
                 buffers.append(Buffer(name, number, tuple(tensor.shape), at.strides, at.start))
+        for number, slot in enumerate(self.slots, len(self.written)):
+            buffers.append(Buffer(slot.names[0], number, slot.shape, dense_strides(slot.shape), 0))
         return tuple(buffers)
 
     def named_weights(self) -> dict[str, Value]:
@@ -51,71 +69,83 @@ class CapturedProgram:
 def capture(
     declarations: Declarations, attributes: Attributes, report: Callable[[str, str], None]
 ) -> CapturedProgram:
-    methods = [e for e in declarations.entry_points if isinstance(e, MethodDeclaration)]
     declared = {buffer.name for buffer in declarations.buffers}
     declared |= {name for p in declarations.shared or () for name in attributes.matching(p)}
     untied: list[tuple[str, ...]] = []
     while True:
-        sources = Sources(attributes.tensors)
+        model = Model(declarations, attributes)
+        model.written |= {model.sources.named(name).source for name in declared}
         try:
-            captured = _capture_all(declarations, attributes, sources, methods, declared, report)
+            explored = Exploration(model, partial(_traced, declarations, model), report).run()
             break
         except Untie as untie:
             untied.append(untie.names)
             attributes = attributes.with_copies_of(untie.names)
-    state = {sources.named(name).source for name in declared}
-    for method in captured:
+    sources, covered = model.sources, model.variables.covered_tensors()
+    state = {sources.named(name).source for name in declared - covered}
+    for method in explored.captured:
         for source, line in _written(method).items():
             is_allowed = declarations.shared is None or source in state
             _check_write(method.subject.method.name, source, line, is_allowed)
             state.add(source)
-    check_assignments(captured, [tuple(sources.named(n).source for n in names) for names in untied])
-    read = {source for method in captured for _, t in method.pieces for source in t.sources}
+    groups = [tuple(sources.named(name).source for name in names) for names in untied]
+    check_assignments(explored.captured, groups + _shared_at_first(model, explored.initial))
+    storage = Storage(model, explored)
+    _check_patterns(declarations, model, storage)
+    read = {
+        source for method in explored.captured for _, t in method.pieces for source in t.sources
+    }
     weights = (read | set(sources.behind(attributes.own))) - state
     ordered = sources.behind(sources.tensors)
+    by_method = zip(*explored.methods.values(), strict=True)
+    joined = (join(dict(zip(explored.methods, each, strict=True)), storage) for each in by_method)
     return CapturedProgram(
-        list(map(join, captured)),
+        {entry.function.name: entry for entry in joined},
         sources,
         [source for source in ordered if source in state],
+        list(storage.buffers.values()),
         [source for source in ordered if source in weights],
+        storage.described(),
     )
 
 
-def _capture_all(
-    declarations: Declarations,
-    attributes: Attributes,
-    sources: Sources,
-    methods: list[MethodDeclaration],
-    declared: set[str],
-    report: Callable[[str, str], None],
-) -> list[CapturedMethod]:
-    """Code may branch on a tensor of the model, as long as no method turns out to write it."""
-    state, caches = {sources.named(name).source for name in declared}, Caches()
+def _traced(declarations: Declarations, model: Model) -> Iterator[MethodDeclaration]:
+    """The user's methods, and then each reset of a part of the Python state, as a method."""
+    yield from (e for e in declarations.entry_points if isinstance(e, MethodDeclaration))
+    for entry in declarations.entry_points:
+        if isinstance(entry, ResetDeclaration) and model.variables.selected(entry.only or ()):
+            reset = partial(_reset, model, entry.only)
+            yield MethodDeclaration(entry.name, reset, False, (), None)
 
-    def run(method: MethodDeclaration) -> CapturedMethod:
-        report("capture", method.name)
-        setting = (method, dynamic_sizes(method), declarations.model, attributes, sources, caches)
-        try:
-            return capture_method(Subject(*setting, lambda source: True))
-        except Error:
-            return capture_method(Subject(*setting, state.__contains__))
 
-    captured = list(map(run, methods))
-    while True:
-        state.update(source for method in captured for source in _written(method))
-        stale = [
-            index
-            for index, method in enumerate(captured)
-            if any(trace.assumed_constant & state for _, trace in method.pieces)
-        ]
-        if not stale:
-            return captured
-        for index in stale:
-            captured[index] = run(methods[index])
+def _reset(model: Model, patterns: tuple[str, ...]) -> None:
+    variables = model.variables
+    places = variables.selected(patterns)
+    variables.assign(places, variables.copies(variables.initial(places), torch.clone))
+
+
+def _shared_at_first(model: Model, initial: State) -> list[tuple[Value, ...]]:
+    """The slots whose initial tensors share memory with another tensor."""
+    holders: dict[Value, list[Value]] = defaultdict(list)
+    for slot, (_, tensor) in zip(initial.slots, initial.pieces.tensors, strict=True):
+        holders[model.sources.locate(tensor).source].append(model.token(slot))
+    covered = model.variables.covered_tensors()
+    groups = (slots + [s] * (not covered.issuperset(s.names)) for s, slots in holders.items())
+    return [tuple(group) for group in groups if len(group) > 1]
+
+
+def _check_patterns(declarations: Declarations, model: Model, storage: Storage) -> None:
+    names = [*model.variables.places.values(), *(slot.name for slot in storage.buffers)]
+    for pattern in declarations.bounds.keys() - {"*"}:
+        if not select(pattern, [*names, *model.attributes.tensors]):
+            raise Error(
+                f"In max_length, the pattern {pattern!r} matches no state.",
+                f"Use a dotted name or a glob over these: {', '.join(names[:12]) or 'none'}.",
+            )
 
 
 def _written(method: CapturedMethod) -> dict[Value, str]:
-    writes = [write for _, trace in method.pieces for write in trace.writes.items()]
+    writes = [write for ending in method.endings for write in ending.writes.items()]
     return {target: line for target, (_, line) in writes if target.data is not None}
 
 

@@ -1,7 +1,7 @@
 """Eager's memory model over a graph: tensors are strided views, and a write makes a new version."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,12 +9,13 @@ import sympy
 import torch
 from attrs import frozen
 
+from multientry.lowering.capture.solver import Fact
 from multientry.lowering.capture.sources import Sources
 from multientry.lowering.capture.strided import write_strided
 from multientry.lowering.capture.symbols import Flag, Symbols
 from multientry.lowering.capture.trees import check_tensor
 from multientry.lowering.ir.evaluate import constant_cone
-from multientry.lowering.ir.graph import Op, Value
+from multientry.lowering.ir.graph import Node, Op, Value
 from multientry.lowering.ir.sizes import Number, dense_strides, equal, magnitude, plain, shape_of
 from multientry.lowering.ir.sizes import stride_of as plain_stride
 from multientry.lowering.ir.strides import Axis, is_contiguous
@@ -48,26 +49,89 @@ class View:
         return tuple(stride for _, stride in self.axes)
 
 
+@frozen(eq=False)
+class Checkpoint:
+    """What a recorder knows at one point of one path."""
+
+    versions: dict[Memory, Value]
+    places: dict[int, tuple[torch.Tensor, Memory, Number]]
+    fakes: dict[int, tuple[torch.Tensor, torch.Tensor]]
+    repointed: dict[int, torch.Tensor]
+    stale: frozenset[Memory]
+    facts: tuple[Fact, ...]
+    outer_symbols: frozenset[sympy.Symbol]
+
+
+class StaleMemory(Exception):
+    """A tensor is read after a write that reached it on some paths, and not on others."""
+
+
 class Recorder:
     """Ties each tensor that traced code holds to values of the graph.
 
-    `may_be_state` says which of the model's tensors must not be read as numbers while tracing.
+    The sources in `written` are state. With `reads_weights`, Python gets the numbers in any other,
+    and `assumed_constant` collects those. Without, it gets symbols, which hold in either case.
     """
 
-    def __init__(self, symbols: Symbols, sources: Sources, may_be_state: Any) -> None:
+    def __init__(
+        self,
+        symbols: Symbols,
+        sources: Sources,
+        written: Collection[Value],
+        assumed_constant: set[Value],
+        reads_weights: bool,
+    ) -> None:
         self.symbols, self.writer, self.sources = symbols, symbols.writer, sources
         self.fake_mode = FakeTensorMode(shape_env=symbols, allow_fallback_kernels=False)
-        self.may_be_state = may_be_state
-        self.assumed_constant: set[Value] = set()
+        self._written, self.assumed_constant = written, assumed_constant
+        self._reads_weights = reads_weights
         self.memories: dict[Value, Memory] = {}
+        # The values of the Python state before the call.
+        self.slots: dict[Value, Any] = {}
         self.made: list[Memory] = []
         self.versions: dict[Memory, Value] = {}
         self.write_lines: dict[Memory, str] = {}
         self.fakes: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self.repointed: dict[int, torch.Tensor] = {}
+        # A tensor that was merged from several paths is a copy here, and in eager one of these.
+        self.origins: dict[Memory, set[Memory]] = {}
+        self.stale: frozenset[Memory] = frozenset()
         self._conversions: dict[Memory, tuple[torch.Tensor, Conversion, Conversion]] = {}
         self._decomposing: list[Any] = []
         self._places: dict[int, tuple[torch.Tensor, Memory, Number]] = {}
+
+    def checkpoint(self) -> Checkpoint:
+        tables: Any = map(dict, (self.versions, self._places, self.fakes, self.repointed))
+        return Checkpoint(*tables, self.stale, self.symbols.facts, self.symbols.outer_symbols)  # type: ignore[call-arg]
+
+    def resume(self, at: Checkpoint) -> None:
+        self.versions, self._places = dict(at.versions), dict(at.places)
+        self.fakes, self.repointed, self.stale = dict(at.fakes), dict(at.repointed), at.stale
+        self.symbols.facts, self.symbols.outer_symbols = at.facts, at.outer_symbols
+        self.fake_mode.epoch += 1
+
+    def has_reshaped_since(self, at: Checkpoint) -> bool:
+        """Whether a tensor from before has had its shape changed in place, which has no undo."""
+        return any(self._places[key] is not place for key, place in at.places.items())
+
+    @contextmanager
+    def block(self) -> Iterator[list[Node]]:
+        """A branch or a loop's body, whose checks say nothing about the code after it."""
+        symbols = self.symbols
+        outer = symbols.outer_symbols, symbols.facts
+        symbols.outer_symbols = frozenset(symbols.var_to_range)
+        try:
+            with self.writer.block() as nodes:
+                yield nodes
+        finally:
+            symbols.outer_symbols, symbols.facts = outer
+
+    def outlasts_call(self, memory: Memory) -> bool:
+        return memory.first in self.memories or memory.first in self.slots
+
+    def possible(self, memory: Memory) -> set[Memory]:
+        """The memories that this one may be in eager."""
+        return {memory, *self.origins.get(memory, ())}
 
     def fake(self, tensor: torch.Tensor) -> torch.Tensor:
         """The stand-in for a tensor, which is itself if the trace made it."""
@@ -152,6 +216,8 @@ class Recorder:
         return view
 
     def current(self, memory: Memory) -> Value:
+        if memory in self.stale:
+            raise StaleMemory
         if memory in self._conversions:
             shown, there, _ = self._conversions[memory]
             return there(self.writer, self.read(shown))
@@ -202,7 +268,11 @@ class Recorder:
             shown, _, back = self._conversions[memory]
             return self.write(shown, back(self.writer, version))
         self.versions[memory] = version
-        self.write_lines.setdefault(memory, self.writer.line)
+        reached = self.possible(memory)
+        reached |= {merged for merged, origins in self.origins.items() if origins & reached}
+        self.stale |= reached - {memory}
+        for each in reached:
+            self.write_lines.setdefault(each, self.writer.line)
         # Fake tensors remember the sizes that `nonzero` gave them, until the epoch changes.
         self.fake_mode.epoch += 1
 
@@ -215,6 +285,7 @@ class Recorder:
         return self.writer.once((Op.ITEM, value), lambda: self._symbolic_item(value))
 
     def _symbolic_item(self, value: Value) -> Any:
+        cone = constant_cone(self.writer.producers, value)
         number: Any
         if value.dtype.is_floating_point:
             number = self.symbols.create_unbacked_symfloat()
@@ -226,6 +297,8 @@ class Recorder:
         else:
             number = self.symbols.create_unbacked_symint()
         self.writer.node(Op.ITEM, [value], plain(number).free_symbols)
+        if cone and cone.leaves.isdisjoint(self._written):
+            self.symbols.of_weights |= plain(number).free_symbols
         return number
 
     def let(self, number: Any, low: float, high: float) -> Any:
@@ -235,7 +308,7 @@ class Recorder:
             return expr
 
         def define() -> torch.SymInt:
-            symbol = self.symbols.run_time_size(low, high)
+            symbol = self.symbols.run_time_size(low, high, like=expr)
             self.writer.node(Op.LET, [expr], [original_expression(symbol)])
             return symbol
 
@@ -244,7 +317,9 @@ class Recorder:
     def known(self, value: Value) -> torch.Tensor | None:
         """The data of a value that follows from constants alone."""
         cone = constant_cone(self.writer.producers, value)
-        if cone is None or any(x in self.memories and self.may_be_state(x) for x in cone.leaves):
+        if cone is None or any(x in self._written for x in cone.leaves):
+            return None
+        if not self._reads_weights and not cone.leaves.isdisjoint(self.memories):
             return None
         self.assumed_constant |= cone.leaves
         with untraced():

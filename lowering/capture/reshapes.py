@@ -29,17 +29,17 @@ _VIEW_OR_COPY |= {
 class _Reshape:
     """The memory of a buffer and that of its reshaped form, with what each held at the time."""
 
-    source: Value
+    source: Memory
     result: Memory
     versions: dict[Memory, Value]
     line: str
 
 
 class Reshapes:
-    """`telling` has a line for each source whose strides decide what the code computes."""
+    """`telling` has a line for each buffer's memory whose strides decide what the code computes."""
 
     def __init__(self, recorder: Recorder) -> None:
-        self.telling: dict[Value, str] = {}
+        self.telling: dict[Memory, str] = {}
         self._recorder = recorder
         self._made: dict[int, tuple[Tensor, _Reshape]] = {}
 
@@ -48,12 +48,12 @@ class Reshapes:
         recorder = self._recorder
         if func in _VIEW_OR_COPY and recorder.holds(result):
             memory = recorder.view_of(given[0]).memory
-            if memory.first in recorder.memories and id(given[0]) not in self._made:
+            if recorder.outlasts_call(memory) and id(given[0]) not in self._made:
                 # `contiguous` may return the buffer itself, whose later use tells nothing.
                 result = recorder.alias(result, result.shape, result.stride())
                 own = recorder.view_of(result).memory
                 versions = {each: recorder.current(each) for each in (memory, own)}
-                reshape = _Reshape(memory.first, own, versions, recorder.writer.line)
+                reshape = _Reshape(memory, own, versions, recorder.writer.line)
                 self._made[id(result)] = (result, reshape)
         for reshape in self.use(given):
             for view in filter(recorder.holds, pytree.tree_leaves(result)):

@@ -1,34 +1,38 @@
 """Symbolic sizes and numbers, and what happens when traced code asks about them."""
 
-import itertools
+import math
 import operator
-import sys
-import traceback
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import sympy
 import torch
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDependentSymNode, ShapeEnv
 
 from multientry.lowering.capture.dimensions import Dimension
 from multientry.lowering.capture.python.guards import guard_answer
+from multientry.lowering.capture.python.interrupts import Interrupt
 from multientry.lowering.capture.python.lines import current_line
+from multientry.lowering.capture.solver import Fact, Solver
 from multientry.lowering.ir.sizes import Ranges, interval, plain
 from multientry.lowering.ir.writer import Writer
-from multientry.lowering.upstream.symbolic import CHECK_CODE, ConstantSource, evaluate_statically
+from multientry.lowering.upstream.symbolic import ConstantSource, evaluate_statically
+from multientry.state import limits
 
 WIDEST_SPLIT = 2**20
 
 
-class SizeBranch(BaseException):
-    """Python code took a path that holds only for the sizes that satisfy `fact`.
+class SizeBranch(Interrupt):
+    """Python code took a path that holds only for the sizes that satisfy `fact`."""
 
-    It is no `Exception`, so that the traced code cannot catch it.
-    """
+    def __init__(self, fact: sympy.Basic) -> None:
+        super().__init__()
+        self.fact = fact
 
-    def __init__(self, fact: sympy.Basic, line: str) -> None:
-        self.fact, self.line = fact, line
+
+class BranchOnWeights(Interrupt):
+    """Python code needs a number that export can compute, if its tensors are not state."""
 
 
 class Flag(torch.SymBool):
@@ -57,10 +61,10 @@ class Flag(torch.SymBool):
 class Symbols(ShapeEnv):
     """torch.export assumes that a dynamic size is not 0 or 1, and strips its checks.
 
-    Here a branch on a size stops the trace, and every check becomes a node.
+    Here every check becomes a node, and a branch is traced both ways.
     """
 
-    def __init__(self, first_symbol: int) -> None:
+    def __init__(self, first_symbol: int, splits: bool) -> None:
         super().__init__(
             specialize_zero_one=False,
             duck_shape=False,
@@ -68,9 +72,20 @@ class Symbols(ShapeEnv):
         )
         self.unbacked_symint_counter = self.unbacked_symfloat_counter = first_symbol
         self.writer = Writer(Ranges(self.var_to_range))
+        self.solver = Solver(self.writer)
         self.inside_torch = False
         # What a check proves in a branch does not hold for the symbols from outside it.
         self.outer_symbols: frozenset[sympy.Symbol] = frozenset()
+        # What the checks and the branches on the way to this point have shown.
+        self.facts: tuple[Fact, ...] = ()
+        # The sizes of `dynamic_shapes`, and whether a branch on them cuts their range in pieces.
+        self.declared: set[sympy.Symbol] = set()
+        self.splits = splits
+        # Numbers that follow from tensors which, so far, no method writes.
+        self.of_weights: set[sympy.Symbol] = set()
+        self.typical: dict[sympy.Symbol, sympy.Integer] = {}
+        self.paths: Any = None
+        self._message: Any = ""
 
     def dynamic_size(self, dimension: Dimension, hint: int, low: int, high: float) -> torch.SymInt:
         source = ConstantSource(dimension.name)
@@ -80,17 +95,34 @@ class Symbols(ShapeEnv):
             hint, source, DimDynamic.DYNAMIC, positive=positive, do_not_specialize_zero_one=True
         )
         self.var_to_range[symbol] = interval(low, high)
+        self.declared.add(symbol)
+        self.typical[symbol] = sympy.Integer(hint)
         return self.create_symintnode(symbol, hint=hint)  # type: ignore[return-value]
 
-    def run_time_size(self, low: float, high: float) -> torch.SymInt:
+    def run_time_size(self, low: float, high: float, like: Any = None) -> torch.SymInt:
+        """PyTorch's own questions about a size get the answers of a typical value, or of `like`."""
         size = self.create_unbacked_symint()
         self.var_to_range[size.node.expr] = interval(low, high)
+        typical = (
+            max(min(7 + 2 * len(self.typical), high), low) if like is None else self._hint(like)
+        )
+        self.typical.update({} if typical is None else {size.node.expr: sympy.Integer(typical)})
         return size
 
     def symint(self, number: Any) -> Any:
         if isinstance(number, int):
             return number
-        return self.create_symintnode(number, hint=self._hint(number))
+        is_declared = number.free_symbols <= self.declared
+        return self.create_symintnode(number, hint=self._hint(number) if is_declared else None)
+
+    @contextmanager
+    def checking(self, message: Any) -> Iterator[None]:
+        """Gives a message to the checks inside. With None, they are left out."""
+        self._message = message
+        try:
+            yield
+        finally:
+            self._message = ""
 
     def evaluate_sym_node(
         self, sym_node: Any, size_oblivious: bool = False, fallback_value: bool | None = None
@@ -101,20 +133,41 @@ class Symbols(ShapeEnv):
             return known
         if fallback_value is not None:
             return fallback_value
-        hint = self._hint(expr)
-        if hint is None:
-            if sym_node.pytype is bool and (truth := guard_answer()) is not None:
-                return self._guard(expr, truth)
-            return super().evaluate_sym_node(sym_node)
-        fact = sympy.Eq(expr, hint) if sym_node.pytype is not bool else expr if hint else ~expr
-        # PyTorch asks whether sizes are 0, 1 or the same to choose strides and fast paths.
-        if self.inside_torch and _holds_almost_always(fact):
-            return hint
-        if self.holds_throughout(fact):
-            return hint
-        if sym_node.pytype is bool and guard_answer() == hint:
-            return self._guard(expr, hint)
-        raise SizeBranch(fact, current_line())
+        hint, is_bool = self._hint(expr), sym_node.pytype is bool
+        is_declared = expr.free_symbols <= self.declared
+        if hint is not None:
+            fact = sympy.Eq(expr, hint) if not is_bool else expr if hint else ~expr
+            # PyTorch asks whether sizes are 0, 1 or the same to choose strides and fast paths.
+            if self.inside_torch and _holds_almost_always(fact):
+                return hint
+            if is_declared and self.holds_throughout(fact):
+                return hint
+        truth = guard_answer() if is_bool else None
+        if truth is not None and (truth == hint or not is_declared):
+            return self._guard(expr, truth)
+        if is_declared and self.splits:
+            raise SizeBranch(fact)
+        if expr.free_symbols & self.of_weights:
+            raise BranchOnWeights
+        return self._choose(expr) if is_bool else self._value(expr, sym_node.pytype)
+
+    def _choose(self, condition: Any) -> bool:
+        truth = self.solver.decided(plain(condition), self.facts)
+        if truth is None:
+            truth = self.paths.choose(condition)
+            self.facts += ((condition, truth),)
+        return truth
+
+    def _value(self, expr: sympy.Basic, kind: type) -> int:
+        """Finds the value that Python needs by a binary search, with a path for each."""
+        low, high = self.solver.bounds(expr, self.facts) if kind is int else (0, math.inf)
+        if high - low >= limits.PATHS:
+            self.paths.try_loop()
+            raise GuardOnDataDependentSymNode(expr, f"the value of {expr} is not known")
+        while low < high:
+            middle = (low + high) // 2
+            low, high = (low, middle) if self._choose(expr <= middle) else (middle + 1, high)
+        return low
 
     def _guard(self, expr: sympy.Basic, truth: bool) -> bool:
         return self.require(expr if truth else ~expr, "a check failed") == truth
@@ -123,13 +176,19 @@ class Symbols(ShapeEnv):
         """By trying the sizes, where sympy finds no proof."""
         symbol, *others = fact.free_symbols
         low, high = self.writer.ranges.bounds(symbol)
-        is_narrow = not others and symbol in self.backed_var_to_val and high - low < WIDEST_SPLIT
+        if symbol not in self.declared:
+            return self.solver.decided(fact, self.facts) is True
+        is_narrow = not others and high - low < WIDEST_SPLIT
         return is_narrow and all(holds for *_, holds in outcomes(fact, symbol, low, high))
 
     def guard_or_defer_runtime_assert(  # type: ignore[override]
         self, orig_expr: Any, msg: str, fx_node: Any = None
     ) -> bool:
-        return _is_whole_power() or self.require(orig_expr, _message_of_check(self.inside_torch))
+        if self._message is None:
+            return True
+        message = self._message() if callable(self._message) else self._message
+        otherwise = "sizes do not fit" if self.inside_torch else "a check failed"
+        return self.require(orig_expr, str(message) or otherwise)
 
     def require(self, condition: Any, message: str) -> bool:
         """Adds a check, unless the answer is known. Returns False if it can never pass."""
@@ -140,14 +199,20 @@ class Symbols(ShapeEnv):
         if not self.inside_torch:
             self.writer.line = current_line()
         self.writer.require(condition, message)
+        self.facts += ((condition, True),)
         if not condition.free_symbols & self.outer_symbols:
             super().guard_or_defer_runtime_assert(condition, message)
         return True
 
     def _hint(self, expr: sympy.Basic) -> Any:
-        if expr.free_symbols <= self.backed_var_to_val.keys():
-            return plain(expr.xreplace(self.backed_var_to_val))
-        return None
+        try:
+            return (
+                plain(expr.xreplace(self.typical))
+                if expr.free_symbols <= self.typical.keys()
+                else None
+            )
+        except ZeroDivisionError:
+            return None
 
 
 def outcomes(fact: Any, symbol: Any, low: int, high: int) -> Iterator[tuple[int, int, bool]]:
@@ -172,22 +237,3 @@ def _holds_almost_always(fact: sympy.Basic) -> bool:
     if isinstance(fact, sympy.And | sympy.Or):
         return (all if isinstance(fact, sympy.And) else any)(map(_holds_almost_always, fact.args))
     return isinstance(fact, sympy.Ne)
-
-
-def _is_whole_power() -> bool:
-    """PyTorch checks that the base of any float power is not negative, even for a square."""
-    frames = (frame for frame, _ in itertools.islice(traceback.walk_stack(None), 8))
-    power = next((f for f in frames if f.f_code is torch.SymFloat.__pow__.__code__), None)
-    exponent = power and power.f_locals["other"]
-    return isinstance(exponent, int | float) and exponent >= 0 and exponent % 1 == 0
-
-
-def _message_of_check(inside_torch: bool) -> str:
-    # `torch._check` keeps its message to itself unless the check fails while tracing.
-    frame: Any = sys._getframe()
-    for _ in range(8):
-        frame = frame.f_back
-        if frame.f_code is CHECK_CODE and frame.f_locals["message"] is not None:
-            message = frame.f_locals["message"]
-            return str(message() if callable(message) else message)
-    return "sizes do not fit" if inside_torch else "a check failed"

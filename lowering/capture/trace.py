@@ -1,24 +1,29 @@
-"""One run of a method on fake tensors, for one range of its dynamic sizes."""
+"""One method on fake tensors, from one form of the state and for one range of its dynamic sizes."""
 
-import copy
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import sympy
 import torch
 from attrs import frozen
-from torch import nn
 
-from multientry.lowering.capture.declarations import MethodDeclaration
-from multientry.lowering.capture.dimensions import Dimension, Scaled
-from multientry.lowering.capture.log import logged_numbers
+from multientry.lowering.capture.dimensions import Dimension
+from multientry.lowering.capture.failures import is_eagers
+from multientry.lowering.capture.log import Branch, logged_numbers
 from multientry.lowering.capture.python.assignments import Assignments, apply_assignments
-from multientry.lowering.capture.python.attributes import Attributes
-from multientry.lowering.capture.python.caches import Caches
+from multientry.lowering.capture.python.forms import State
+from multientry.lowering.capture.python.hooks import HOOKS
+from multientry.lowering.capture.python.interrupts import interruptible
+from multientry.lowering.capture.python.lines import line_of
+from multientry.lowering.capture.python.loading import Full, Loaded
+from multientry.lowering.capture.python.paths import Fork, Path, Retrace, TooManyPaths, outcomes_of
+from multientry.lowering.capture.python.running import Running
+from multientry.lowering.capture.python.stand_ins import VaryingText
 from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.capture.reshapes import Reshapes
-from multientry.lowering.capture.sources import Sources
+from multientry.lowering.capture.solver import Fact, Solver
+from multientry.lowering.capture.subject import Subject
 from multientry.lowering.capture.symbols import SizeBranch, Symbols
 from multientry.lowering.capture.tracer import tracing
 from multientry.lowering.capture.trees import describe, flatten, map_leaves
@@ -27,6 +32,7 @@ from multientry.lowering.ir.sizes import Ranges, plain, shape_of
 from multientry.lowering.upstream.symbolic import original_expression
 from multientry.lowering.upstream.tracing import FakeTensor
 from multientry.state.errors import Refusal
+from multientry.state.manifest import Check
 from multientry.state.signature import NUMBER_DTYPES, Spec, leaves
 
 # The least and the greatest value of each dimension.
@@ -34,138 +40,226 @@ Box = Mapping[Dimension, tuple[int, Any]]
 
 
 @frozen(eq=False)
-class Subject:
-    """A method, and the model that it runs on."""
+class Ending:
+    """How one path leaves things.
 
-    method: MethodDeclaration
-    sizes: list[dict[int, Scaled]]
-    model: nn.Module
-    attributes: Attributes
-    sources: Sources
-    caches: Caches
-    may_be_state: Callable[[Value], bool]
+    `writes` gives the last value, and the user's line, of each source or input that changes.
+    `tensors` are the values of those in `state`.
+    """
+
+    spec: Spec
+    results: list[Any]
+    writes: dict[Value, tuple[Value, str]]
+    assignments: Assignments
+    state: State
+    tensors: list[Value]
+    facts: tuple[Fact, ...]
+    log: list[Any]
+
+
+@frozen(eq=False)
+class Failure:
+    """A path on which eager raises an error, so that the file refuses the call."""
+
+    error: Exception
+
+    @property
+    def check(self) -> Check:
+        kind = "" if isinstance(self.error, Full) else f"{type(self.error).__name__}: "
+        return Check(f"{kind}{self.error}".partition("\n")[0], line_of(self.error))
 
 
 @frozen(eq=False)
 class Trace:
     """`inputs` has a value for each leaf of the arguments that travels, by the leaf's position.
 
-    `writes` gives the last value, and the user's line, of each source or input that changes.
+    `nodes` come before the first branch of `tree`, whose outcomes are endings and failures.
     """
 
     nodes: list[Node]
+    tree: Path | Fork
     ranges: Ranges
+    solver: Solver
     dimensions: dict[Dimension, Any]
     inputs: dict[int, Value]
-    spec: Spec
-    results: list[Any]
-    writes: dict[Value, tuple[Value, str]]
-    assignments: Assignments
+    loaded: Loaded
     sources: set[Value]
-    assumed_constant: set[Value]
     log: Callable[[Mapping[int, Any]], list[Any]]
+
+    @property
+    def endings(self) -> list[Ending]:
+        return [outcome for outcome in outcomes_of(self.tree) if isinstance(outcome, Ending)]
 
 
 class BranchOnDimensions(Exception):
     """A `SizeBranch`, with the dimension that each of its symbols stands for."""
 
     def __init__(self, branch: SizeBranch, symbols: dict[Any, Dimension]) -> None:
-        self.fact, self.line, self.symbols = branch.fact, branch.line, symbols
+        self.fact, self.symbols = branch.fact, symbols
 
 
-def trace(subject: Subject, box: Box, fixed: Mapping[int, Any], first_symbol: int) -> Trace:
-    """`fixed` gives the value of each Python number that is not to be symbolic, by position."""
-    symbols = Symbols(first_symbol)
-    recorder = Recorder(symbols, subject.sources, subject.may_be_state)
-    sizes = {d: _size(symbols, d, *bounds) for d, bounds in box.items()}
-    dimensions = {dimension: plain(size) for dimension, size in sizes.items()}
-    inputs: dict[int, Value] = {}
-    stand_ins: list[Any] = []
-    examples = subject.method.arguments()
-    paths = [path for name, x in examples.items() for path, _ in leaves(describe(x, name), name)]
+def trace(subject: Subject, box: Box, fixed: Mapping[int, Any], splits: bool) -> Trace:
+    """`fixed` gives the value of each Python number that is not to be symbolic, by position.
 
-    def stand_in(leaf: Any) -> Any:
-        position = len(stand_ins)
-        if isinstance(leaf, torch.Tensor):
-            shape = list(leaf.shape)
-            for dim, size in subject.sizes[position].items():
-                shape[dim] = sizes[size.dimension] * size.scale + size.shift
-            inputs[position] = Value(leaf.dtype, shape_of(shape))
-            leaf = recorder.tensor(inputs[position])
-        elif isinstance(leaf, int | float):
-            kind = "bool" if isinstance(leaf, bool) else "int" if isinstance(leaf, int) else "float"
-            value = inputs[position] = Value(NUMBER_DTYPES[kind], ())
-            number = recorder.item(
-                symbols.writer.cast(value, torch.bool) if kind == "bool" else value
+    With `splits`, a branch on a dynamic size raises `BranchOnDimensions`.
+    """
+    while True:
+        try:
+            return _Tracing(subject, box, fixed, splits).run()
+        except Retrace:
+            continue
+
+
+class _Tracing:
+    def __init__(self, subject: Subject, box: Box, fixed: Mapping[int, Any], splits: bool) -> None:
+        self.subject, self.symbols = subject, Symbols(next(subject.model.first_symbols), splits)
+        model = subject.model
+        self.recorder = Recorder(
+            self.symbols,
+            model.sources,
+            model.written,
+            model.assumed_constant,
+            subject.reads_weights,
+        )
+        self.sizes = {d: _size(self.symbols, d, *bounds) for d, bounds in box.items()}
+        self.inputs: dict[int, Value] = {}
+        self.stand_ins = list(self._stand_ins(fixed))
+        self.starts = {
+            p: self.recorder.view_of(x) for p, x in enumerate(self.stand_ins) if torch.is_tensor(x)
+        }
+        self.loaded = Loaded(self.recorder, model, subject.form)
+        self.running = Running(
+            self.recorder, model.attributes, model.caches, model.regions, model.longest
+        )
+
+    def run(self) -> Trace:
+        dimensions = {dimension: plain(size) for dimension, size in self.sizes.items()}
+        try:
+            with self.running.active():
+                tree = self.running.paths.explore(self._path, self._undo)
+        except SizeBranch as branch:
+            by_symbol = {symbol: dimension for dimension, symbol in dimensions.items()}
+            raise BranchOnDimensions(branch, by_symbol) from None
+        finally:
+            self._undo()
+
+        def log_for(numbers: Mapping[int, Any]) -> list[Any]:
+            known = {_expr(self.stand_ins[p]): sympy.sympify(n * 1) for p, n in numbers.items()}
+            return logged_numbers(_log(tree), known)
+
+        writer, recorder = self.symbols.writer, self.recorder
+        return Trace(
+            writer.nodes,
+            tree,
+            writer.ranges,
+            self.symbols.solver,
+            dimensions,
+            self.inputs,
+            self.loaded,
+            set(recorder.memories),
+            log_for,
+        )
+
+    def _undo(self) -> None:
+        self.subject.model.attributes.restore()
+        self.subject.model.caches.forget_new()
+
+    def _stand_ins(self, fixed: Mapping[int, Any]) -> Iterator[Any]:
+        writer, examples = self.symbols.writer, self.subject.method.arguments()
+        paths = [
+            path for name, x in examples.items() for path, _ in leaves(describe(x, name), name)
+        ]
+        for position, leaf in enumerate(flatten(examples)):
+            if isinstance(leaf, torch.Tensor):
+                shape = list(leaf.shape)
+                for dim, size in self.subject.sizes[position].items():
+                    shape[dim] = self.sizes[size.dimension] * size.scale + size.shift
+                self.inputs[position] = Value(leaf.dtype, shape_of(shape))
+                leaf = self.recorder.tensor(self.inputs[position])
+            elif isinstance(leaf, int | float):
+                kind = (
+                    "bool"
+                    if isinstance(leaf, bool)
+                    else "int"
+                    if isinstance(leaf, int)
+                    else "float"
+                )
+                value = self.inputs[position] = Value(NUMBER_DTYPES[kind], ())
+                number = self.recorder.item(
+                    writer.cast(value, torch.bool) if kind == "bool" else value
+                )
+                leaf = fixed.get(position, number)
+                if position in fixed:
+                    message = f"{paths[position]} is not {leaf!r}, the value that it was fixed at"
+                    writer.require(sympy.Eq(_expr(number), sympy.sympify(leaf * 1)), message)
+            yield leaf
+
+    def _path(self) -> Ending | Failure:
+        subject, stand_ins = self.subject, iter(self.stand_ins)
+        arguments = map_leaves(lambda _: next(stand_ins), subject.method.arguments())
+        reshapes = Reshapes(self.recorder)
+        self.loaded.install()
+        try:
+            with interruptible(), tracing(self.recorder, reshapes, self._assigned) as log:
+                result = subject.method.call(subject.model.module, arguments, HOOKS.callee)
+                log = [*log, ("result", result)]
+            self._check(arguments, result)
+            return self._ending(result, reshapes, log)
+        except Exception as error:
+            if isinstance(error, Full) or is_eagers(error):
+                return Failure(error)
+            if not isinstance(error, TooManyPaths):
+                self.running.unmerge_for(error)
+            vars(error)["suspects"] = self.loaded.numbers_in(getattr(error, "cond", None))
+            raise
+
+    def _assigned(self) -> dict[Any, int]:
+        return {place: id(value) for place, value in self.subject.model.attributes.edits().items()}
+
+    def _check(self, arguments: dict[str, Any], result: Any) -> None:
+        if list(map(id, flatten(arguments))) != list(map(id, self.stand_ins)):
+            raise Refusal(
+                "changes a container that it was passed.", "Return the new items instead."
             )
-            leaf = fixed.get(position, number)
-            if position in fixed:
-                message = f"{paths[position]} is not {leaf!r}, the value that it was fixed at"
-                symbols.writer.require(sympy.Eq(_expr(number), sympy.sympify(leaf * 1)), message)
-        stand_ins.append(leaf)
-        return leaf
+        if any(self.recorder.view_of(self.stand_ins[p]) != view for p, view in self.starts.items()):
+            raise Refusal("changes the shape of an argument in place.", "Work on a view of it.")
+        if any(isinstance(leaf, str) and _varies(leaf, self.symbols) for leaf in flatten(result)):
+            raise Refusal("returns text made from a value that varies.", "Return the value itself.")
 
-    arguments = map_leaves(stand_in, examples)
-    given = map_leaves(lambda leaf: leaf, arguments)
-    starts = {p: recorder.view_of(x) for p, x in enumerate(stand_ins) if torch.is_tensor(x)}
-
-    def assigned() -> dict[str, int]:
-        return {name: id(value) for name, value in subject.attributes.changes().items()}
-
-    reshapes = Reshapes(recorder)
-    try:
-        with tracing(recorder, reshapes, assigned) as log:
-            result = subject.method.call(subject.model, arguments)
-            log = [*copy.copy(log), ("result", result)]
-        changes = subject.attributes.changes()
-    except SizeBranch as branch:
-        by_symbol = {symbol: dimension for dimension, symbol in dimensions.items()}
-        raise BranchOnDimensions(branch, by_symbol) from None
-    finally:
-        subject.attributes.restore()
-        subject.caches.forget_new()
-
-    if list(map(id, flatten(arguments))) != list(map(id, flatten(given))):
-        raise Refusal("changes a list or dict that it was passed.", "Return the new items instead.")
-    if any(recorder.view_of(stand_ins[position]) != view for position, view in starts.items()):
-        raise Refusal("changes the shape of an argument in place.", "Work on a view of it.")
-    if any(isinstance(leaf, str) and _shows_a_symbol(leaf, symbols) for leaf in flatten(result)):
-        raise Refusal("returns text made from a value that varies.", "Return the value itself.")
-    spec = describe(result, "Its result", lambda tensor: ())
-    results = [recorder.read(x) if torch.is_tensor(x) else plain(x) for x in flatten(result)]
-    memories = {view.memory: inputs[position] for position, view in starts.items()}
-    reshapes.use([*flatten(result), *changes.values()])
-    assignments = apply_assignments(recorder, changes, reshapes.telling)
-    memories |= {memory: source for source, memory in recorder.memories.items()}
-    writes = {
-        target: (recorder.current(memory), recorder.write_lines[memory])
-        for memory, target in memories.items()
-        if recorder.current(memory) is not memory.first
-    }
-
-    def log_for(numbers: Mapping[int, Any]) -> list[Any]:
-        known = {_expr(stand_ins[p]): sympy.sympify(n * 1) for p, n in numbers.items()}
-        return logged_numbers(log, known)
-
-    writer, assumed = symbols.writer, recorder.assumed_constant
-    return Trace(
-        writer.nodes,
-        writer.ranges,
-        dimensions,
-        inputs,
-        spec,
-        results,
-        writes,
-        assignments,
-        set(recorder.memories),
-        assumed,
-        log_for,
-    )
+    def _ending(self, result: Any, reshapes: Reshapes, log: list[Any]) -> Ending:
+        recorder = self.recorder
+        changes = self.subject.model.variables.plain_changes()
+        state = self.loaded.state_now()
+        spec = describe(result, "Its result", lambda tensor: ())
+        results = [recorder.read(x) if torch.is_tensor(x) else plain(x) for x in flatten(result)]
+        held = [tensor for _, tensor in state.pieces.tensors]
+        tensors = list(map(recorder.read, held))
+        reshapes.use([*flatten(result), *changes.values(), *held])
+        slots = self.loaded.memories(), self.loaded.holders(state)
+        assignments = apply_assignments(recorder, changes, reshapes.telling, *slots)
+        memories = {view.memory: self.inputs[position] for position, view in self.starts.items()}
+        memories |= {memory: source for source, memory in recorder.memories.items()}
+        writes = {
+            target: (recorder.current(memory), recorder.write_lines[memory])
+            for memory, target in memories.items()
+            if recorder.current(memory) is not memory.first
+        }
+        return Ending(spec, results, writes, assignments, state, tensors, self.symbols.facts, log)
 
 
-def _shows_a_symbol(text: str, symbols: Symbols) -> bool:
+def _log(tree: Path | Fork) -> list[Any]:
+    if isinstance(tree, Path):
+        return tree.outcome.log if isinstance(tree.outcome, Ending) else [("failure",)]
+    sides = zip((True, False), tree.sides, strict=True)
+    return [Branch(tree.condition, answer, _log(side)) for answer, (_, side) in sides]
+
+
+def _varies(text: str, symbols: Symbols) -> bool:
+    """Code without source makes plain text, in which only the name of a symbol tells."""
     names = {FakeTensor.__name__, *map(str, symbols.var_to_range)}
-    return not names.isdisjoint(re.findall(r"[a-z]+\d+|\w+Tensor", text))
+    return isinstance(text, VaryingText) or not names.isdisjoint(
+        re.findall(r"[a-z]+\d+|\w+Tensor", text)
+    )
 
 
 def _size(symbols: Symbols, dimension: Dimension, low: int, high: Any) -> Any:

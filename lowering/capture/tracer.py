@@ -1,6 +1,7 @@
 """The PyTorch modes that send traced code's calls to the recorder."""
 
 import logging
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -9,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from multientry.lowering.capture.log import SYMBOLIC, Branch
+from multientry.lowering.capture.failures import note_if_eager_agrees
+from multientry.lowering.capture.log import Branch
 from multientry.lowering.capture.python.lines import current_line
 from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.capture.reshapes import Reshapes
@@ -31,6 +33,7 @@ from multientry.lowering.capture.rules import (  # noqa: F401  (these fill RULES
     quantization,
     recurrent,
     reductions,
+    reshaping,
     scatters,
     sorting,
     subscripts,
@@ -40,18 +43,18 @@ from multientry.lowering.capture.rules.broadcasts import aligned
 from multientry.lowering.capture.rules.complex_numbers import complex_rule, is_complex
 from multientry.lowering.capture.rules.operators import record
 from multientry.lowering.capture.rules.scans import SCANS
+from multientry.lowering.ir.constants import digest
 from multientry.lowering.ir.writer import constant
 from multientry.lowering.upstream.kernels import positional
 from multientry.lowering.upstream.operators import HigherOrderOperator, tensor_of_traced
 from multientry.lowering.upstream.pytrees import pytree
+from multientry.lowering.upstream.symbolic import SYMBOLIC
 from multientry.lowering.upstream.tracing import (
     FakeTensor,
     TorchDispatchMode,
     are_transforms_active,
-    compiling_state_context,
     enable_python_dispatcher,
     is_functorch_wrapped_tensor,
-    override_builtin_ops,
     untraced,
     without_function_modes,
 )
@@ -73,10 +76,6 @@ def tracing(
     functions = _Functions(recorder, reshapes, assignments)
     with (
         _quiet(),
-        compiling_state_context(),
-        override_builtin_ops(),
-        # Without the compiler, torch.cond hands over its Python branches as they are.
-        torch.compiler.set_stance("force_eager"),
         # Without autograd, operators such as linear and lstm arrive whole.
         torch.inference_mode(),
         enable_python_dispatcher(),
@@ -92,9 +91,10 @@ def _quiet() -> Iterator[None]:
     loggers = map(
         logging.getLogger, (FakeTensor.__module__, "torch.fx.experimental.symbolic_shapes")
     )
+    thread = threading.get_ident()
     with ExitStack() as stack:
         for logger in loggers:
-            logger.addFilter(reject := lambda record: False)
+            logger.addFilter(reject := lambda record: record.thread != thread)
             stack.callback(logger.removeFilter, reject)
         yield
 
@@ -125,6 +125,8 @@ class _Functions(TorchFunctionMode):
             return self._control(func, *args, **kwargs)
         if func == Tensor.data.__set__:  # type: ignore[attr-defined]
             return self._repoint(*args)
+        if func in (Tensor.__format__, Tensor.__repr__) and isinstance(args[0], FakeTensor):
+            return f"{FakeTensor.__name__}(...)"
         if func in _LEAVES_THE_GRAPH:
             raise Refusal(f"calls Tensor.{func.__name__}.", "Stay with operators on tensors.")
         if func in _DIFFERENTIATES and not are_transforms_active():
@@ -141,6 +143,9 @@ class _Functions(TorchFunctionMode):
         try:
             result = _call(func, _swap(args, swap), _swap(kwargs, swap))
             result = self.reshapes.watch(func, fakes, result)
+        except Exception as error:
+            note_if_eager_agrees(error, recorder, func, args, kwargs)
+            raise
         finally:
             recorder.symbols.inside_torch = False
         if isinstance(result, Tensor) or func is Tensor.__setitem__:
@@ -242,4 +247,5 @@ class _Operators(TorchDispatchMode):
             return tensor
         with untraced():
             value = constant(tensor.clone(memory_format=torch.contiguous_format))
-        return self.recorder.tensor(value)
+            key = (constant, value.dtype, value.shape, digest(value))
+        return self.recorder.tensor(self.recorder.writer.once(key, lambda: value))

@@ -8,7 +8,7 @@ from typing import Any
 import sympy
 import torch
 
-from multientry.lowering.upstream.symbolic import Max, Min, ValueRanges, bound_sympy
+from multientry.lowering.upstream.symbolic import FloorDiv, Max, Min, ValueRanges, bound_sympy
 
 # An int, or a sympy expression. sympy is untyped.
 Number = Any
@@ -118,6 +118,9 @@ class Ranges:
         known = tuple((symbol, self.known[symbol]) for symbol in number.free_symbols)
         return _bounds(number, known)
 
+    def lower(self, number: Number) -> Any:
+        return self.bounds(number)[0]
+
     def upper(self, number: Number) -> Any:
         return self.bounds(number)[1]
 
@@ -138,6 +141,12 @@ class Ranges:
 
 @functools.lru_cache(maxsize=4096)
 def _bounds(number: sympy.Basic, known: tuple[Any, ...]) -> tuple[Any, Any]:
+    def is_division(part: Any) -> bool:
+        return isinstance(part, FloorDiv) and _bounds(part.divisor, known)[0] == 0
+
+    # No number is computed if a divisor is 0, but intervals would give it no bound.
+    if number.has(FloorDiv):
+        number = number.replace(is_division, lambda part: FloorDiv(part.base, Max(part.divisor, 1)))
     found = bound_sympy(number, dict(known))
     return plain(found.lower), plain(found.upper)
 

@@ -210,19 +210,20 @@ class Writer:
     ) -> list[Value]:
         """Runs one of two blocks. A size that depends on which becomes a new symbol."""
         inside = {result for block in branches for node in block.nodes for result in node.results}
-        results, unknown = [], []
+        results: list[Value] = []
+        unknown: dict[Shape, tuple[sympy.Symbol, int, int]] = {}
         for first, second in zip(*(block.results for block in branches), strict=True):
-            shape, dims = list(first.shape), []
+            shape = list(first.shape)
             for dim, sizes in enumerate(zip(first.shape, second.shape, strict=True)):
                 if sizes[0] != sizes[1] or inside & sympy.sympify(sizes[0]).free_symbols:
-                    lows, highs = zip(*map(self.ranges.bounds, sizes), strict=True)
-                    shape[dim] = new_size(max(min(lows), 0), max(highs))
-                    dims.append(dim)
+                    if sizes not in unknown:
+                        lows, highs = zip(*map(self.ranges.bounds, sizes), strict=True)
+                        unknown[sizes] = new_size(max(min(lows), 0), max(highs)), len(results), dim
+                    shape[dim] = unknown[sizes][0]
             results.append(Value(first.dtype, tuple(shape)))
-            unknown += [(results[-1], dim) for dim in dims]
         self.node(Op.COND, [condition], results, blocks=tuple(branches))
-        for result, dim in unknown:
-            self.node(Op.SIZE, [result, dim], [result.shape[dim]])
+        for symbol, position, dim in unknown.values():
+            self.node(Op.SIZE, [results[position], dim], [symbol])
         return results
 
 

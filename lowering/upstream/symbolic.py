@@ -33,6 +33,8 @@ __all__ = [
     "functions",
 ]
 
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
 
 def original_expression(number: torch.SymInt | torch.SymFloat | torch.SymBool) -> Any:
     """`node.expr` replaces a symbol by what a check has shown it to equal, and this does not."""
@@ -49,4 +51,7 @@ def evaluate_statically(shape_env: Any, expression: Any) -> Any:
     return shape_env._maybe_evaluate_static(expression)
 
 
-CHECK_CODE = torch._check_with.__code__
+def symbolic_math() -> list[tuple[str, Any]]:
+    """The functions of `math` that PyTorch can apply to a symbolic number, by name."""
+    names = ("sqrt", "log2", "sin", "cos", "tan", "sinh", "cosh", "tanh", "asin", "acos", "atan")
+    return [(name, getattr(torch, f"_sym_{name}")) for name in names]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -11,8 +12,6 @@ from torch._C._functorch import is_functorch_wrapped_tensor
 
 # Without it, composite operators run C++ code that asks symbolic sizes for their values.
 from torch._dispatch.python import enable_python_dispatcher
-from torch._export.non_strict_utils import _override_builtin_ops as override_builtin_ops
-from torch._export.utils import _compiling_state_context as compiling_state_context
 
 # Tensors with a shape and no data, and the mode in which operators compute their shapes.
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
@@ -25,11 +24,21 @@ __all__ = [
     "FakeTensorMode",
     "TorchDispatchMode",
     "are_transforms_active",
-    "compiling_state_context",
     "enable_python_dispatcher",
     "is_functorch_wrapped_tensor",
-    "override_builtin_ops",
 ]
+
+# The modules of PyTorch whose functions call the user's, or branch on values as the user's do.
+CALLS_USERS_CODE = (
+    "torch._functorch.functional_call",
+    "torch._higher_order_ops",
+    "torch.amp",
+    "torch.distributions",
+    "torch.nn.modules",
+    "torch.nn.utils",
+    "torch.optim",
+    "torch.utils._contextlib",
+)
 
 # Rules call PyTorch too, and those calls are not the user's.
 without_function_modes = torch._C.DisableTorchFunction
@@ -42,3 +51,9 @@ def untraced() -> Iterator[None]:
     """Lets code work on real tensors in the middle of a trace."""
     with without_function_modes(), _disable_current_modes():
         yield
+
+
+def uncompiled(function: Any) -> Any:
+    """The function under `torch.compile`. Another decorator may have copied these attributes."""
+    is_compiled = vars(function).get("_torchdynamo_wrapper_id") == id(function)
+    return function._torchdynamo_orig_callable if is_compiled else function

@@ -6,37 +6,86 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+from attrs import evolve
 from torch import Tensor
 
 from multientry.sessions.notation import value_text
 from multientry.sessions.runner import Blocks, Runner
 from multientry.sessions.tensors import Unfit, as_tensor, copied, fill, repeats_elements, same_bytes
 from multientry.state.errors import Error
+from multientry.state.forms import FORM, Form, Item
 from multientry.state.layout import Buffer
-from multientry.terminal import printable
 
-_LISTED = 20
+_BY_A_METHOD = "Set it in a method of the model, or restore a snapshot."
 
 
 class UnknownBuffer(Error, KeyError):
     __str__ = Error.__str__
 
 
-class Buffers(Mapping[str, Tensor]):
-    """Reading a buffer gives a copy. Assigning to one copies the values into the state."""
+class Buffers(Mapping[str, Any]):
+    """Reading a buffer gives a copy. Assigning to one copies the values into the state.
+
+    State that the model keeps in Python shows as eager has it now: a tensor at its present size, a
+    number as a number, and only the items that a container holds.
+    """
 
     def __init__(self, runner: Runner, blocks: Blocks) -> None:
         # The runner owns the arena that the blocks may lie in.
         self._runner, self._blocks = runner, blocks
-        self._buffers = {buffer.name: buffer for buffer in runner.manifest.buffers}
+        self._python = runner.manifest.python
 
-    def __getitem__(self, name: str) -> Tensor:
-        view = self._view(name)
+    def __getitem__(self, name: str) -> Any:
         with self._runner.lock:
-            return copied(view)
+            value = self._value(self._item(name))
+            return copied(value) if isinstance(value, Tensor) else value
 
     def __setitem__(self, name: str, value: Any) -> None:
-        view = self._view(name)
+        with self._runner.lock:
+            item = self._item(name)
+            if item.kind == "tensor":
+                self._set_tensor(name, self._value(item), value)
+            elif item.kind == "literal":
+                self._set_literal(item, value)
+            else:
+                self._set_number(item, value)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._items()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._items())
+
+    def __len__(self) -> int:
+        return len(self._items())
+
+    def __repr__(self) -> str:
+        return "{" + ", ".join(f"{n!r}: {value_text(x)}" for n, x in self._live().items()) + "}"
+
+    def _live(self) -> dict[str, Any]:
+        """Every value, with no copy."""
+        return {name: self._value(item) for name, item in self._items().items()}
+
+    def _items(self) -> dict[str, Item]:
+        forms = self._forms
+        return forms[int(self._views[FORM])] if len(forms) > 1 else next(iter(forms.values()))
+
+    def _item(self, name: str) -> Item:
+        if name not in (items := self._items()):
+            near = difflib.get_close_matches(str(name), items, n=8, cutoff=0)
+            raise UnknownBuffer(f"There is no buffer {name!r}.", f"The nearest names are {near}.")
+        return items[name]
+
+    def _value(self, item: Item) -> Any:
+        if item.kind == "literal":
+            return item.value
+        view = self._views[item.buffer]
+        if item.kind != "tensor":
+            return view.item()
+        sizes = (size if isinstance(size, int) else int(self._views[size]) for size in item.shape)
+        return view[tuple(map(slice, sizes))] if item.shape else view
+
+    def _set_tensor(self, name: str, view: Tensor, value: Any) -> None:
         try:
             tensor = as_tensor(value)
             if (tensor.dtype, tensor.shape) != (view.dtype, view.shape):
@@ -44,82 +93,51 @@ class Buffers(Mapping[str, Tensor]):
         except Unfit as unfit:
             came = str(unfit) or value_text(value)
             raise Error(f"The value for {name} is {came}.", f"Assign {value_text(view)}.") from None
-        if self._conflicts({name: tensor}):
-            raise Error(f"{name} repeats elements of its memory.", "Assign equal values to those.")
-        self._write({name: tensor})
+        if repeats_elements(view.shape, view.stride()):
+            trial = torch.empty_strided(view.shape, view.stride(), dtype=view.dtype)
+            fill(trial, tensor)
+            if not same_bytes(trial, tensor):
+                raise Error(
+                    f"{name} repeats elements of its memory.", "Assign equal values to those."
+                )
+        fill(view, tensor)
 
-    def __contains__(self, name: object) -> bool:
-        return name in self._buffers
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._buffers)
-
-    def __len__(self) -> int:
-        return len(self._buffers)
-
-    def __repr__(self) -> str:
-        return "{" + ", ".join(f"{name!r}: {value_text(self._view(name))}" for name in self) + "}"
-
-    def _read_all(self) -> dict[str, Tensor]:
-        with self._runner.lock:
-            return {name: copied(self._view(name)) for name in self}
-
-    def _replace_all(self, values: Mapping[str, Tensor], source: str) -> None:
-        differences = self._differences(values) or [
-            f"{name} shares memory with another buffer here, but their values differ"
-            for name in self._conflicts(values)
-        ]
-        if differences:
-            if len(differences) > _LISTED:
-                differences[_LISTED:] = [f"and {len(differences) - _LISTED} more"]
-            listed = "".join(f"\n  {printable(difference)}" for difference in differences)
+    def _set_number(self, item: Item, value: Any) -> None:
+        kinds = {"bool": (bool,), "int": (int,), "float": (int, float)}[item.kind]
+        if type(value) not in kinds or (item.kind == "int" and not -(2**63) <= value < 2**63):
             raise Error(
-                f"{source} holds other state than {self._runner.file.name}:{listed}\nNothing was "
-                "restored.",
-                "Restore it into a program with the same buffers.",
+                f"The value for {item.name} is {value_text(value)}.",
+                f"Assign a Python {item.kind}.",
             )
-        self._write(values)
+        if item.buffer.rstrip("'") != item.name and value != self._value(item):
+            raise Error(f"{item.name} always equals {item.buffer}.", _BY_A_METHOD)
+        self._views[item.buffer].fill_(value)
 
-    def _differences(self, values: Mapping[str, Tensor]) -> list[str]:
-        found = [f"{name} is only in the snapshot" for name in values if name not in self]
-        for name in self:
-            if name not in values:
-                found.append(f"{name} is not in the snapshot")
-            elif (theirs := value_text(values[name])) != (ours := value_text(self._view(name))):
-                found.append(f"{name} is {theirs} in the snapshot, and {ours} here")
-        return found
+    def _set_literal(self, item: Item, value: Any) -> None:
+        """The file has code for each form, so another literal needs a form that has it."""
+        is_literal = value is None or isinstance(value, int | float | str)
+        wanted = self._items() | {item.name: evolve(item, value=value)}
+        number = next((n for n, form in self._forms.items() if is_literal and form == wanted), None)
+        if number is None:
+            cause = (
+                f"{item.name} is {item.value!r}, and the file has no code for {value_text(value)}."
+            )
+            raise Error(cause, _BY_A_METHOD)
+        if len(self._forms) > 1:
+            self._views[FORM].fill_(number)
 
-    def _conflicts(self, values: Mapping[str, Tensor]) -> list[str]:
-        """The buffers that would not read back as written, because of memory that they share."""
-        by_block: dict[int, list[Buffer]] = {}
-        for name in values:
-            by_block.setdefault(self._buffers[name].block, []).append(self._buffers[name])
-        found = []
-        for block, buffers in by_block.items():
-            if buffers[1:] or repeats_elements(buffers[0].shape, buffers[0].strides):
-                trial = torch.empty_like(self._blocks[block])
-                views = {buffer.name: _view(trial, buffer) for buffer in buffers}
-                for name, view in views.items():
-                    fill(view, values[name])
-                found += [n for n, view in views.items() if not same_bytes(view, values[n])]
-        return found
-
-    def _write(self, values: Mapping[str, Tensor]) -> None:
-        with self._runner.lock:
-            for name, value in values.items():
-                fill(self._view(name), value)
-
-    def _view(self, name: str) -> Tensor:
-        if name not in self._buffers:
-            near = difflib.get_close_matches(str(name), self._buffers, n=8, cutoff=0)
-            raise UnknownBuffer(f"There is no buffer {name!r}. The nearest names are {near}.")
-        return self._views[name]
+    @functools.cached_property
+    def _forms(self) -> dict[int, dict[str, Item]]:
+        hidden = set(self._python.buffers)
+        plain = {name: Item(name, "tensor", name) for name in self._views if name not in hidden}
+        forms = self._python.forms or (Form(0, ()),)
+        return {form.number: plain | {item.name: item for item in form.items} for form in forms}
 
     @functools.cached_property
     def _views(self) -> dict[str, Tensor]:
         """The live state. A fork that is only called never pays for these."""
         with torch.inference_mode(False):
-            return {name: _view(self._blocks[b.block], b) for name, b in self._buffers.items()}
+            return {b.name: _view(self._blocks[b.block], b) for b in self._runner.manifest.buffers}
 
 
 def _view(block: Tensor, buffer: Buffer) -> Tensor:

@@ -140,12 +140,12 @@ def _interface_differences(
             yield Difference(f"method {entry.name}", detail)
     for name in methods:
         yield Difference(f"method {name}", "the builder does not have it.")
-    state = [buffer.name for buffer in manifest.buffers]
+    state = [b.name for b in manifest.buffers if b.name not in manifest.python.buffers]
     for name in state:
         if name not in attributes.tensors:
             yield Difference(f"buffer {name}", "the model does not have it.")
     for buffer in declarations.buffers:
-        if buffer.name not in state:
+        if buffer.name not in (*state, *manifest.python.variables):
             yield Difference(f"buffer {buffer.name}", "the file does not have it.")
 
 

@@ -13,10 +13,13 @@ from multientry.lowering.capture.declarations import (
     ConstantDeclaration,
     Declarations,
     MethodDeclaration,
+    select,
 )
-from multientry.lowering.capture.python.attributes import Attributes, borrowed, select
+from multientry.lowering.capture.python.attributes import Attributes, borrowed
+from multientry.lowering.capture.python.merging import assign
 from multientry.sessions.tensors import fill, same_bytes
 from multientry.state.manifest import RESET_STATE, Manifest
+from multientry.verification.python_values import Checkpoint, Copier, PythonValues
 from multientry.verification.quantized import Quantized
 
 WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
@@ -46,7 +49,10 @@ class Eager:
     ) -> None:
         self._model, self._attributes = declarations.model, attributes
         self._entries = {entry.name: entry for entry in declarations.entry_points}
-        self._initial = {b.name: attributes.tensors[b.name] for b in manifest.buffers}
+        self._python = PythonValues(declarations, attributes, manifest)
+        self._buffers = [b.name for b in manifest.buffers if b.name not in manifest.python.buffers]
+        names = [*self._buffers, *filter(self._python.holds, attributes.tensors)]
+        self._initial = {name: attributes.tensors[name] for name in names}
         self._quantized: dict[str, Tensor] = {}
         self._mode: Any = contextlib.nullcontext()
         if manifest.quantize:
@@ -57,25 +63,32 @@ class Eager:
         self._copy_weights()
 
     def restart(self) -> None:
-        self.install(_copies(self._initial))
+        self.install((_copies(self._initial), None))
 
     def state(self) -> dict[str, Any]:
         current = self._current()
-        return {name: current[name] for name in self._initial}
+        return {name: current[name] for name in self._buffers} | self._python.values()
 
-    def checkpoint(self) -> dict[str, Tensor]:
-        return _copies(self.state())
+    def checkpoint(self, copier: Copier | None = None) -> Checkpoint:
+        current = self._current()
+        buffers = {name: current[name] for name in self._buffers}
+        return self._python.copied(buffers, self._weights.values(), copier or _copies)
 
-    def install(self, state: Mapping[str, Tensor]) -> None:
-        """Undoes whatever calls did to the model, and makes these tensors its state."""
+    def install(self, checkpoint: Checkpoint) -> None:
+        """Undoes whatever calls did to the model, and makes this its state."""
         if self.stray_writes():
             self._copy_weights()
+        buffers, edits = checkpoint
         self._attributes.restore()
-        self._attributes.assign({**self._weights, **self._quantized, **state})
+        self._attributes.assign({**self._weights, **self._quantized, **buffers})
+        assign(edits or {})
 
     def widen(self) -> None:
         """Turns the float32 tensors of the state into float64, with the same memory shared."""
-        self.install(_widened(self.state()))
+        self.install(self.checkpoint(_widened))
+
+    def is_past_max_length(self) -> bool:
+        return self._python.is_past_max_length()
 
     def stray_writes(self) -> list[str]:
         """The tensors that calls have changed, and that the file does not hold as state."""
@@ -107,14 +120,15 @@ class Eager:
         return self._attributes.tensors | self._attributes.changes()
 
     def _reset(self, patterns: tuple[str, ...]) -> None:
+        now, edits = self.checkpoint()
         state = _copies(self._initial)
-        for name, tensor in self.state().items():
+        for name, tensor in now.items():
             fill(state[name], tensor)
         # These come last, as they may be views of buffers that otherwise keep their values.
         for pattern in patterns:
             for name in select(pattern, state):
                 fill(state[name], self._initial[name])
-        self.install(state)
+        self.install((state, self._python.without(patterns, edits or {})))
 
     def _copy_weights(self) -> None:
         self._weights = _copies(self._originals)

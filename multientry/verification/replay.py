@@ -57,11 +57,11 @@ class Replay:
 
     def step(self, call: Call, rejects_nan: bool = False) -> bool:
         """Makes a call on both sides. If eager rejects it, returns False and changes neither."""
-        before = self.eager.checkpoint()
+        before, nans = self.eager.checkpoint(), _nans(self.eager.state()) if rejects_nan else 0
         theirs = call.fresh_arguments()
         try:
             expected = self.eager.call(call.method, *theirs)
-            if rejects_nan and _nans([expected, theirs, self.eager.state()]) > _nans(before):
+            if rejects_nan and _nans([expected, theirs, self.eager.state()]) > nans:
                 raise ArithmeticError("the result is not a number")
         except Exception as error:
             self.eager.install(before)
@@ -75,6 +75,10 @@ class Replay:
         try:
             actual = self.call_file(call.method, ours)
         except Error as error:
+            if self.eager.is_past_max_length():
+                self.eager.install(before)
+                self._calls.pop()
+                return False
             detail = f"eager accepts it, but the file does not. {error}"
             raise Diverged(self._calls, [Difference("the call", detail, error.line)]) from None
         found = [*self._state_differences()]
@@ -124,8 +128,10 @@ class Replay:
             raise Diverged([*self._calls, call], found)
 
     def _state_differences(self) -> Iterator[Difference]:
-        actual = self.session.state._views
+        actual = self.session.state._live()
         for name, tensor in self.eager.state().items():
+            if name not in actual:  # No call reads it in this form of the state.
+                continue
             yield from differences(f"buffer {name}", actual[name], tensor, self.tolerance)
         for name in self.eager.stray_writes():
             yield Difference(f"buffer {name}", "eager changes it, but it is not state in the file.")

@@ -1,19 +1,32 @@
 """Every conformance case matches eager: results, arguments and state, after each call."""
 
+import importlib.util
+
+import cases
+import numerics
 import pytest
+import python_state
 import torch
 from case import fresh
-from cases import CASES
+from twins import assert_same_state, values_in
 
 import multientry
 
+TOLERANCE = {"rtol": 2e-3, "atol": 1e-4}
+# What eager changes in these cases and no call reads.
+NOTES = {"MemoAndNotesOnSelf": ["size", "memo"]}
+EVERY_WAY = [(b, s) for b in ("portable", "xnnpack") for s in ("shared", "caller")]
+RUNS = [(case, *way) for case in cases.CASES for way in EVERY_WAY]
+RUNS += [(case, *way) for case in numerics.CASES + python_state.CASES for way in EVERY_WAY[1:3]]
 
-@pytest.mark.parametrize("state", ["shared", "caller"])
-@pytest.mark.parametrize("backend", ["portable", "xnnpack"])
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+
+@pytest.mark.parametrize(("case", "backend", "state"), RUNS, ids=lambda x: getattr(x, "name", x))
 def test_a_case_matches_eager(case, backend, state, tmp_path):
+    if case.name.startswith("Transformers") and not importlib.util.find_spec("transformers"):
+        pytest.skip("This case needs transformers.")
     model, eager = case.module(), case.module()
-    builder = multientry.Builder(model)
+    initial = torch.utils._pytree.tree_map_only(torch.Tensor, torch.clone, values_in(eager))
+    builder = multientry.Builder(model, **case.options)
     for name, example in case.examples().items():
         shapes = case.dynamic_shapes.get(name)
         builder.method(getattr(model, name), example=example, dynamic_shapes=shapes)
@@ -21,9 +34,8 @@ def test_a_case_matches_eager(case, backend, state, tmp_path):
     session = multientry.load(tmp_path / "case.pte")
     for name, *args in case.script:
         ours, theirs = fresh(args), fresh(args)
-        with torch.no_grad():
+        with torch.set_grad_enabled(case.gradients):
             expected = getattr(eager, name)(*theirs)
         actual = getattr(session, name)(*ours)
-        torch.testing.assert_close((actual, ours), (expected, theirs), rtol=2e-3, atol=1e-4)
-        for buffer, tensor in session.state.items():
-            torch.testing.assert_close(tensor, eager.get_buffer(buffer), rtol=2e-3, atol=1e-4)
+        torch.testing.assert_close((actual, ours), (expected, theirs), equal_nan=True, **TOLERANCE)
+        assert_same_state(session, eager, initial, NOTES.get(case.name, ()), **TOLERANCE)

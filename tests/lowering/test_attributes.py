@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import gc
 import random
 import types
 from collections import namedtuple
@@ -11,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from twins import module
+from twins import Twins, assert_same, module
 
 import multientry
 
@@ -124,20 +125,19 @@ class Counting(nn.Module):
         return x * self.calls
 
 
-def test_a_class_attribute_is_state_if_a_tensor_and_else_refused(tmp_path):
+def test_a_class_attribute_is_state(tmp_path):
     model = Counting()
     assert counts(verified(built(model, model.step), tmp_path)) == [1, 2, 3]
-    with pytest.raises(multientry.Error, match=r"changes Counting\.calls, which is not a tensor"):
-        built(module(inner=model), calls_inner).export()
+    assert counts(verified(built(module(inner=model), step), tmp_path)) == [1, 2, 3]
     assert (Counting.calls, Counting.total.tolist()) == (0, [0, 0])
 
 
-def calls_inner(s, x):
+def step(s, x):
     return s.inner(x)
 
 
 def grows(s, x):
-    s.first = [*s.first, x]
+    s.first = [*s.first[-2:], x]
 
 
 def takes_the_others_list(s, x):
@@ -155,11 +155,18 @@ def leaves_a_second_name_behind(s, x):
 @pytest.mark.parametrize(
     "step", [grows, takes_the_others_list, gives_both_one_list, leaves_a_second_name_behind]
 )
-def test_a_new_list_that_changes_what_the_names_reach_is_refused(step):
+def test_a_new_list_may_change_what_the_names_reach(step):
+    def bump(s):
+        s.first[0], s.third[0] = s.first[0] + 1, s.third[0] + 2
+        return s.first[0], s.first[-1], s.second[0], s.third[0], s.fourth[0]
+
     third = [torch.zeros(2)]
     model = module(first=[torch.zeros(2)], second=[torch.zeros(2)], third=third, fourth=third)
-    with pytest.raises(multientry.Error, match="which is not a tensor at export"):
-        built(model, step).export()
+    names = ["first", "second", "third", "fourth"]
+    pair = Twins(model, notes=names, step=(step, (torch.ones(2),)), bump=bump)
+    for _ in range(3):
+        assert_same(pair.session.bump(), pair.functions["bump"]())
+        pair.session.step(x := torch.randn(2)), pair.functions["step"](x)
 
 
 def test_only_tensors_that_are_the_models_or_are_read_count_as_its_weights(tmp_path, monkeypatch):
@@ -181,6 +188,14 @@ def ramp(count):
     return torch.arange(count) * 0.5
 
 
+@pytest.fixture
+def _frozen_heap():
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
+@pytest.mark.usefixtures("_frozen_heap")
 def test_no_fake_tensor_stays_in_a_functions_cache(tmp_path):
     def step(s, x):
         return x + ramp(2)

@@ -5,8 +5,6 @@ import torch
 from torch.export import Dim
 from twins import Twins, module
 
-import multientry
-
 
 def asserts_not(s, x):
     s.total += x
@@ -34,19 +32,21 @@ def raises_unless(s, x):
 
 
 @pytest.mark.parametrize("step", [asserts_not, asserts_on_several_lines, raises, raises_unless])
-def test_a_statement_that_only_demands_a_fact_becomes_a_check(step):
+def test_a_statement_that_only_requires_a_fact_becomes_a_check(step):
     pair = Twins(module(total=torch.zeros(2)), step=(step, (torch.ones(2),)))
     pair.call("step", torch.randn(2))
     pair.refuse("step", torch.tensor([1, torch.nan]))
     pair.call("step", torch.randn(2))
 
 
-def test_an_assert_that_either_of_two_values_satisfies_is_refused_at_export():
+def test_an_assert_that_either_of_two_values_satisfies_takes_both():
     def step(s, x):
         assert x[0] > 0 or x[1] > 0
 
-    with pytest.raises(multientry.Error, match="only at run time"):
-        Twins(module(), step=(step, (torch.ones(2),)))
+    pair = Twins(module(), step=(step, (torch.ones(2),)))
+    pair.call("step", torch.tensor([1.0, -1]))
+    pair.call("step", torch.tensor([-1.0, 1]))
+    pair.refuse("step", -torch.ones(2))
 
 
 def test_an_assert_that_either_of_two_sizes_satisfies_takes_both():

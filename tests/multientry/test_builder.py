@@ -158,10 +158,19 @@ def test_python_numbers_change_from_call_to_call(backend):
         lambda s, x, flag, gain: [-x, x][flag] * gain,
     ],
 )
-def test_a_number_that_the_code_branches_on_is_fixed_and_no_other(step):
+def test_the_code_may_branch_on_a_number(step):
     pair = Twins(module(), step=(step, (torch.ones(2), True, 1.0)))
     pair.call("step", torch.randn(2), True, 4.0)
-    with pytest.raises(multientry.Error, match="flag"):
+    pair.call("step", torch.randn(2), False, 1.0)
+
+
+def test_a_number_that_decides_the_structure_of_the_result_is_fixed_and_no_other():
+    def step(s, x, both, gain):
+        return (x, x * gain) if both else x
+
+    pair = Twins(module(), step=(step, (torch.ones(2), True, 1.0)))
+    pair.call("step", torch.randn(2), True, 4.0)
+    with pytest.raises(multientry.Error, match="both"):
         pair.session.step(torch.ones(2), False, 1.0)
 
 

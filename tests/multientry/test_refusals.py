@@ -35,22 +35,6 @@ def test_a_write_to_undeclared_state():
     assert remedy == 'Add "cache.keys" to builder.share(...), or write to a copy.'
 
 
-def grows(s, x):
-    s.total = torch.cat([s.total, x])
-
-
-def changes_dtype(s, x):
-    s.total = s.total.double()
-
-
-def counts_in_python(s, x):
-    s.calls += 1
-
-
-def branches_on_data(s, x):
-    return x if s.total.add_(x).sum() > 0 else -x
-
-
 def leaves_torch(s, x):
     return x.numpy()
 
@@ -78,10 +62,6 @@ def needs_a_kernel(s, x):
 @pytest.mark.parametrize(
     ("step", "cause", "line"),
     [
-        (grows, "changes total from torch.float32 of shape (4,) to", "torch.cat"),
-        (changes_dtype, "to torch.float64", "s.total.double()"),
-        (counts_in_python, "changes calls, which is not a tensor", "s.calls += 1"),
-        (branches_on_data, "a value that a tensor holds only at run time", "return x if"),
         (leaves_torch, "Tensor.numpy", "x.numpy()"),
         (differentiates, "takes a gradient", "autograd.grad"),
         (draws_noise, "random numbers", "torch.randn(4)"),

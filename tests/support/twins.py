@@ -1,8 +1,10 @@
 """A module in eager beside its exported program, compared after every call."""
 
 import copy
+import enum
 import tempfile
 import types
+from collections import deque
 from pathlib import Path
 
 import pytest
@@ -15,6 +17,7 @@ from torch.utils import _pytree as pytree
 import multientry
 
 BACKENDS = ["portable", "xnnpack"]
+_MODULES_OWN = {*vars(nn.Module()), "_flat_weights", "_flat_weight_refs"} - {"training"}
 
 
 def module(**members):
@@ -33,11 +36,17 @@ def fresh(tree):
 
 
 class Twins:
-    """Each method is a function of (s, *args), or (function, example, dynamic shapes)."""
+    """Each method is a function of (s, *args), or (function, example, dynamic shapes).
 
-    def __init__(self, model, backend="xnnpack", state="shared", **methods):
-        self.eager, self.functions = copy.deepcopy(model), {}
-        builder = multientry.Builder(model)
+    `notes` name the attributes that eager changes and that are not state, as no call reads them.
+    """
+
+    def __init__(
+        self, model, backend="xnnpack", state="shared", max_length=None, notes=(), **methods
+    ):
+        self.eager, self.functions, self.notes = copy.deepcopy(model), {}, tuple(notes)
+        self._initial = fresh(values_in(self.eager))
+        builder = self.builder = multientry.Builder(model, max_length=max_length)
         for name, declared in methods.items():
             function, example, shapes = (*_as_tuple(declared), (), None)[:3]
             builder.method(function, example=example, dynamic_shapes=shapes or None, name=name)
@@ -60,18 +69,24 @@ class Twins:
     def refuse(self, name, *args, match="refused the call"):
         """Both reject the call, and the session's state stays as it was."""
         spare = types.MethodType(self.functions[name].__func__, copy.deepcopy(self.eager))
-        with pytest.raises((IndexError, RuntimeError, AssertionError, ArithmeticError, ValueError)):
+        with pytest.raises(
+            (
+                IndexError,
+                RuntimeError,
+                AssertionError,
+                ArithmeticError,
+                ValueError,
+                TypeError,
+                AttributeError,
+            )
+        ):
             spare(*fresh(args))
         with pytest.raises(multientry.Error, match=match):
             self.session.call(name, *fresh(args))
         self.assert_same_state()
 
     def assert_same_state(self):
-        for name in self.session.state:
-            expected = self.eager
-            for step in name.split("."):
-                expected = expected[int(step)] if step.isdigit() else getattr(expected, step)
-            assert_same(self.session.state[name], expected.detach())
+        assert_same_state(self.session, self.eager, self._initial, self.notes)
 
     def cost(self, name):
         return self.program.costs[name]
@@ -88,6 +103,49 @@ class Twins:
             (plan.operators[c.op_index].name, c) for c in calls if isinstance(c, schema.KernelCall)
         )
         return [(name.removeprefix("aten::"), c) for name, c in named if name.startswith("aten::")]
+
+
+def values_in(item, name="", parents=()):
+    """The tensors and plain values that an object holds, by dotted name."""
+    if torch.is_tensor(item):
+        return {name: item.detach()}
+    if item is None or isinstance(item, int | float | str | enum.Enum):
+        return {name: item.name if isinstance(item, enum.Enum) else item}
+    if isinstance(item, nn.Module):
+        own = {key: value for key, value in vars(item).items() if key not in _MODULES_OWN}
+        items = item._parameters | item._buffers | item._modules | own
+    elif isinstance(item, dict | list | tuple | deque):
+        items = item if isinstance(item, dict) else dict(enumerate(item))
+    else:
+        items = {} if callable(item) else getattr(item, "__dict__", {})
+    if id(item) in parents:
+        return {}
+    inner = (
+        values_in(v, f"{name}.{k}".lstrip("."), (*parents, id(item))) for k, v in items.items()
+    )
+    return {key: value for each in inner for key, value in each.items()}
+
+
+def assert_same_state(session, eager, initial, notes=(), **tolerance):
+    """The session has eager's values, and has every value that eager has changed."""
+    now = values_in(eager)
+    for name, value in session.state.items():
+        if tolerance and torch.is_tensor(value):
+            torch.testing.assert_close(value, now[name], equal_nan=True, **tolerance)
+        else:
+            assert_same(value, now[name])
+    for name, value in now.items():
+        if name not in session.state and not name.startswith(tuple(notes)):
+            assert name in initial, f"eager made {name}, and the file left it out"
+            assert _is_unchanged(value, initial[name]), (
+                f"eager changed {name}, and the file left it out"
+            )
+
+
+def _is_unchanged(now, before):
+    if not (torch.is_tensor(now) and torch.is_tensor(before)):
+        return type(now) is type(before) and repr(now) == repr(before)
+    return now.shape == before.shape and bool(((now == before) | (now != now)).all())
 
 
 def assert_same(actual, expected):

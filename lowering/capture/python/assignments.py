@@ -4,17 +4,16 @@ In eager an assignment also changes a buffer's strides and what shares its memor
 layout is fixed. Only a write in place can show that, so the facts needed to rule one out are kept.
 """
 
-from collections import Counter
+from collections import defaultdict
 from typing import Any
 
 import torch
 from attrs import frozen
 
-from multientry.lowering.capture.python.attributes import ABSENT
-from multientry.lowering.capture.recorder import Recorder
+from multientry.lowering.capture.recorder import Memory, Recorder
 from multientry.lowering.ir.graph import Value
-from multientry.lowering.ir.sizes import Ranges, magnitude, plain, shape_of
-from multientry.lowering.ir.strides import Axis, merged
+from multientry.lowering.ir.sizes import Ranges, magnitude, shape_of
+from multientry.lowering.ir.strides import Axis, is_contiguous, merged
 from multientry.state.errors import Refusal
 
 
@@ -35,7 +34,7 @@ class Assignments:
     reshaped: dict[Value, str]
 
 
-class Untie(Exception):
+class Untie(BaseException):
     """One of these names is assigned alone, so they cannot stay in one block."""
 
     def __init__(self, names: tuple[str, ...]) -> None:
@@ -51,75 +50,66 @@ class BadAssignment(Refusal):
 
 
 def apply_assignments(
-    recorder: Recorder, changes: dict[str, Any], reshaped: dict[Value, str]
+    recorder: Recorder,
+    changes: dict[str, Any],
+    reshapes: dict[Memory, str],
+    slots_before: dict[Value, Memory],
+    slots_after: dict[Value, torch.Tensor],
 ) -> Assignments:
-    sources = recorder.sources
-    in_place = {
-        s: recorder.write_lines[m] for s, m in recorder.memories.items() if m in recorder.versions
-    }
+    """Writes the tensors in `changes`. The slots of the Python state are stored elsewhere."""
+    sources, memories = recorder.sources, recorder.memories
     for name, tensor in sources.tensors.items():
         if id(tensor) in recorder.repointed:
-            changes.setdefault(name, recorder.repointed[id(tensor)])
-    for name, new in changes.items():
-        _check(name, sources.tensors.get(name), new)
-    assigned, restrided, overlapping = {}, set(), []
+            changes.setdefault(name, _checked(name, tensor, recorder.repointed[id(tensor)]))
+    assigned, held = {}, {slot: recorder.view_of(x) for slot, x in slots_after.items()}
+    restrided = {slot for slot, view in held.items() if not is_contiguous(view.axes)}
     for name, new in changes.items():
         source = sources.named(name).source
         same = all(changes.get(n) is new for n in source.names)
         if not same or len({id(sources.tensors[n]) for n in source.names}) > 1:
             raise Untie(source.names)
-        old, view = sources.tensors[name], recorder.view_of(new)
-        assigned[source] = (old, view.memory, recorder.read(new))
-        if merged(view.axes) != merged(zip(old.shape, old.stride(), strict=True)):
+        old, held[source] = sources.tensors[name], recorder.view_of(new)
+        assigned[source] = (old, recorder.read(new))
+        if merged(held[source].axes) != merged(zip(old.shape, old.stride(), strict=True)):
             restrided.add(source)
-        if _repeats_elements(view.axes, recorder.writer.ranges):
-            overlapping.append((source,))
 
-    owners = {memory: source for source, memory in recorder.memories.items()}
-    moves = [
-        (source, owners[memory]) for source, (_, memory, _) in assigned.items() if memory in owners
+    owners = {memory: owner for owner, memory in (memories | slots_before).items()}
+    written = recorder.versions.keys() | recorder.stale
+    in_place = {owner: recorder.write_lines[m] for m, owner in owners.items() if m in written}
+    reached = {holder: recorder.possible(view.memory) for holder, view in held.items()}
+    moves = [(holder, owners[m]) for holder in held for m in reached[holder] if m in owners]
+    holders = defaultdict(list)
+    for holder, own in (
+        {source: {memory} for source, memory in memories.items()} | reached
+    ).items():
+        for memory in own:
+            holders[memory].append(holder)
+    sharing = [tuple(group) for group in holders.values() if len(group) > 1]
+    sharing += [
+        (h,) for h, view in held.items() if _repeats_elements(view.axes, recorder.writer.ranges)
     ]
-    holders = {source: memory for memory, source in owners.items()}
-    holders |= {source: memory for source, (_, memory, _) in assigned.items()}
-    sharing = [
-        tuple(source for source in holders if holders[source] is memory)
-        for memory, count in Counter(holders.values()).items()
-        if count > 1
-    ]
-    for old, _, value in assigned.values():
+    reshaped = {owners[memory]: line for memory, line in reshapes.items() if memory in owners}
+    for old, value in assigned.values():
         recorder.fakes.pop(id(old), None)  # An assignment to .data has pointed it elsewhere.
+        recorder.stale -= {recorder.view_of(old).memory}
         recorder.write(old, recorder.writer.view(value, old.shape))
-    return Assignments(in_place, moves, sharing + overlapping, restrided, reshaped)
+    return Assignments(in_place, moves, sharing, restrided, reshaped)
 
 
 def _repeats_elements(axes: tuple[Axis, ...], ranges: Ranges) -> bool:
     """As the results of `expand` and `unfold` may."""
     reach = 0
     for size, stride in sorted(axes, key=lambda axis: magnitude(axis[1])):
-        if size > 1 and ranges.at_most(stride, reach):
+        if not ranges.at_most(size, 1) and ranges.at_most(stride, reach):
             return True
         reach += (size - 1) * stride
     return False
 
 
-def _check(name: str, old: torch.Tensor | None, new: Any) -> None:
-    if old is None:
-        raise BadAssignment(
-            name,
-            f"changes {name}, which is not a tensor at export, so the file cannot keep it.",
-            "Make it a buffer with an initial value and write to that, or pass its values in.",
+def _checked(name: str, old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+    if (new.dtype, shape_of(new.shape)) != (old.dtype, old.shape):
+        raise Refusal(
+            f"gives {name}.data another shape or dtype.",
+            f"Assign {name} itself, and not its .data.",
         )
-    if isinstance(new, torch.Tensor) and (new.dtype, shape_of(new.shape)) == (old.dtype, old.shape):
-        return
-    raise BadAssignment(
-        name,
-        f"changes {name} from {_kind(old)} to {_kind(new)}, but a buffer keeps its shape and "
-        "dtype.",
-        "Give it its full size from the start and write to a part, or convert the value.",
-    )
-
-
-def _kind(value: Any) -> str:
-    if isinstance(value, torch.Tensor):
-        return f"{value.dtype} of shape {tuple(map(plain, value.shape))}"
-    return "nothing" if value is ABSENT or value is None else f"a {type(value).__name__}"
+    return new

@@ -2,18 +2,19 @@
 
 import inspect
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
 from attrs import frozen
 from torch import nn
 
-from multientry.lowering.capture.declarations import Declarations, MethodDeclaration
+from multientry.lowering.capture.declarations import Declarations, MethodDeclaration, select
 from multientry.lowering.capture.python import containers
+from multientry.lowering.capture.python.caches import CACHED_FUNCTION
 from multientry.lowering.capture.python.containers import (
+    ABSENT,
     REGISTRIES,
     Variable,
     containers_of,
@@ -22,33 +23,46 @@ from multientry.lowering.capture.python.containers import (
 )
 from multientry.state.errors import Error
 
-ABSENT = object()
 # Recurrent layers keep a private list of their own parameters, and refresh it as they run.
 _CACHES = ("_flat_weights", "_flat_weight_refs")
 
-_Place = tuple["_Holder", Any]
+Place = tuple["Holder", Any]
 
 
 @frozen(eq=False)
-class _Holder:
+class Holder:
     """A container, and what it held when found. It is `part` of the object that was at `place`."""
 
     prefix: str
     container: Any
     before: dict[Any, Any]
-    place: _Place | None
+    place: Place | None
     part: int
+    # Whether the container is that object itself, and not its attributes.
+    is_collection: bool
 
     def name(self, key: Any) -> str:
         return self.prefix[:-1] if containers.is_single(self.container) else f"{self.prefix}{key}"
 
     def changed(self, container: Any) -> dict[Any, Any]:
         now = entries(container)
+        if len(now) == len(self.before) and all(self.before.get(k, ABSENT) is now[k] for k in now):
+            return {}
         return {
             key: now.get(key, ABSENT)
             for key in self.before | now
-            if not _same(self.before.get(key, ABSENT), now.get(key, ABSENT))
+            if not _same(self.before.get(key, ABSENT), now.get(key, ABSENT)) and key not in _CACHES
         }
+
+
+@frozen(eq=False)
+class Change:
+    """`root` is the place that the code assigned, which may hold the `place` of the `value`."""
+
+    place: Place
+    value: Any
+    root: Place
+    is_leaf: bool
 
 
 class Attributes:
@@ -58,16 +72,17 @@ class Attributes:
     """
 
     def __init__(self, model: nn.Module, functions: Iterable[Any] = ()) -> None:
-        self.model, self._functions = model, tuple(functions)
+        self.model, self.functions = model, tuple(functions)
+        self.caches: list[Any] = []
         self.tensors: dict[str, torch.Tensor] = {}
-        self._names: dict[_Place, str] = {}
-        self._holders: list[_Holder] = []
-        self._parents: set[_Place | None] = set()
-        self._met: Counter[Any] = Counter()
+        self._names: dict[Place, str] = {}
+        self.holders: list[Holder] = []
+        self._parents: set[Place | None] = set()
+        self.met: Counter[Any] = Counter()
         self._code: dict[Any, None] = {}
         self._walk("", model)
         self.own = tuple(self.tensors)
-        for function in self._functions:
+        for function in self.functions:
             self._walk("self.", getattr(function, "__self__", None))
             self._walk_code(getattr(function, "__func__", function))
         for name, generator in containers.DEFAULT_GENERATORS.items():
@@ -81,7 +96,7 @@ class Attributes:
     def matching(self, pattern: str) -> list[str]:
         """The tensors that a dotted name or a glob selects. A module's name selects all of its."""
         names = select(pattern, self.own) or select(pattern, self.tensors)
-        if not names:
+        if not names and not select(pattern, (h.name(k) for h in self.holders for k in h.before)):
             known = ", ".join(self.own[:12]) or "none"
             raise Error(
                 f"The pattern {pattern!r} matches no tensor.",
@@ -91,11 +106,11 @@ class Attributes:
 
     def assign(self, tensors: Mapping[str, torch.Tensor]) -> None:
         """For attributes that are as they were found."""
-        new: dict[_Holder, dict[Any, Any]] = defaultdict(dict)
+        new: dict[Holder, dict[Any, Any]] = defaultdict(dict)
         for (holder, key), name in self._names.items():
             if name in tensors:
                 new[holder][key] = tensors[name]
-        for holder in filter(new.__contains__, reversed(self._holders)):
+        for holder in filter(new.__contains__, reversed(self.holders)):
             if not isinstance(holder.container, tuple):
                 for key, value in new[holder].items():
                     containers.put(holder.container, key, value)
@@ -107,62 +122,76 @@ class Attributes:
     def with_copies_of(self, names: Iterable[str]) -> "Attributes":
         """The attributes after each of these tensors is replaced by a copy of its own."""
         self.assign({name: self.tensors[name].detach().clone() for name in names})
-        return Attributes(self.model, self._functions)
+        return Attributes(self.model, self.functions)
 
     def changes(self) -> dict[str, Any]:
-        """What each name that was assigned, added or deleted holds now.
+        """What each name that was assigned, added or deleted holds now."""
+        return {
+            self.name(change.place): change.value for change in self.compare() if change.is_leaf
+        }
 
-        A new tuple, list or object in the place of one like it counts as a change to its items.
-        """
-        found: dict[str, Any] = {}
-        replaced: dict[_Place | None, Any] = {}
-        for holder in self._holders:
-            container = holder.container
-            if holder.place in replaced:
-                container = containers_of(replaced[holder.place])[holder.part]
+    def compare(self, ignored: Callable[[Place], bool] = lambda place: False) -> Iterator[Change]:
+        """A new tuple, list or object in the place of one like it is a change to its items."""
+        replaced: dict[Place | None, Change] = {}
+        for holder in self.holders:
+            outer = replaced.get(holder.place)
+            container = containers_of(outer.value)[holder.part] if outer else holder.container
             for key, value in holder.changed(container).items():
-                if self._stands_in((holder, key), value, replaced.values()):
-                    replaced[holder, key] = value
-                elif key not in _CACHES:
-                    found[self._names.get((holder, key)) or holder.name(key)] = value
-        return found
+                if not ignored(place := (holder, key)):
+                    is_leaf = not self._stands_in(
+                        place, value, [c.value for c in replaced.values()]
+                    )
+                    change = Change(place, value, outer.root if outer else place, is_leaf)
+                    replaced.update({} if is_leaf else {place: change})
+                    yield change
+
+    def edits(self) -> dict[Place, Any]:
+        """The new value of each key of the containers that were found."""
+        return {(h, k): v for h in self.holders for k, v in h.changed(h.container).items()}
+
+    def name(self, place: Place) -> str:
+        return self._names.get(place) or place[0].name(place[1])
 
     def restore(self) -> None:
-        for holder in self._holders:
+        for holder in self.holders:
             if holder.changed(holder.container):
                 containers.refill(holder.container, holder.before)
 
-    def _stands_in(self, place: _Place, new: Any, others: Iterable[Any]) -> bool:
+    def _stands_in(self, place: Place, new: Any, others: Iterable[Any]) -> bool:
         """A write to an item must reach just one name, so neither object may have a second."""
         old = place[0].before.get(place[1])
         if place not in self._parents or type(new) is not type(old) or isinstance(new, nn.Module):
             return False
-        is_alone = self._met[id(old)] == 1 and id(new) not in self._met
+        is_alone = self.met[id(old)] == 1 and id(new) not in self.met
         return isinstance(new, tuple) or (is_alone and all(new is not other for other in others))
 
     def _walk(self, prefix: str, root: Any) -> None:
-        queue: deque[tuple[str, Any, _Place | None]] = deque([(prefix, root, None)])
+        queue: deque[tuple[str, Any, Place | None]] = deque([(prefix, root, None)])
         while queue:
             prefix, item, place = queue.popleft()
             if isinstance(item, staticmethod | classmethod) or inspect.ismethod(item):
                 item = item.__func__
+            if type(item) is CACHED_FUNCTION:
+                self.caches.append(item)
+                item = item.__wrapped__
             if inspect.isfunction(item) or (isinstance(item, type) and place):
                 self._code[item] = None
                 continue
             identity = (id(item.scope), item.name) if isinstance(item, Variable) else id(item)
-            self._met[identity] += 1
+            self.met[identity] += 1
             # A tuple cannot change, so each of its names stands alone.
-            if self._met[identity] > 1 and not isinstance(item, tuple):
+            if self.met[identity] > 1 and not isinstance(item, tuple):
                 continue
             for part, container in enumerate(containers_of(item)):
                 self._code |= dict.fromkeys(type(item).__mro__)
                 self._parents.add(place)
-                queue.extend(
-                    self._hold(_Holder(prefix, container, entries(container), place, part))
+                holder = Holder(
+                    prefix, container, entries(container), place, part, container is item
                 )
+                queue.extend(self._hold(holder))
 
-    def _hold(self, holder: _Holder) -> Iterator[tuple[str, Any, _Place]]:
-        self._holders.append(holder)
+    def _hold(self, holder: Holder) -> Iterator[tuple[str, Any, Place]]:
+        self.holders.append(holder)
         for key, value in holder.before.items():
             name = holder.name(key)
             if isinstance(value, torch.Tensor):
@@ -178,14 +207,6 @@ class Attributes:
         elif inspect.isfunction(code):
             for name, variable in containers.variables_of(code):
                 self._walk(f"{name}.", variable)
-
-
-def select(pattern: str, names: Iterable[str]) -> list[str]:
-    return [
-        name
-        for name in names
-        if name == pattern or fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
-    ]
 
 
 @contextmanager
@@ -205,5 +226,8 @@ def borrowed(declarations: Declarations) -> Iterator[Attributes]:
 
 
 def _same(before: Any, now: Any) -> bool:
-    plain = isinstance(before, int | float | str | bytes | frozenset | torch.Size)
-    return before is now or (plain and type(before) is type(now) and before == now)
+    if before is now or type(before) is not type(now):
+        return before is now
+    if isinstance(before, torch.Size):
+        return len(before) == len(now) and all(map(_same, before, now))
+    return type(before) in (int, float, str, bytes, frozenset) and bool(before == now)

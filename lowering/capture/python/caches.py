@@ -1,24 +1,28 @@
 """Keeping a trace's fake tensors out of the caches of the code that it runs."""
 
 import functools
-import gc
+from collections.abc import Iterable
 from typing import Any
 
 from multientry.lowering.capture.python.lines import is_users_module
 
-_CACHED_FUNCTION = type(functools.cache(len))
+CACHED_FUNCTION = type(functools.cache(len))
 
 
 class Caches:
-    """Each `functools.lru_cache` in the process, such as one of masks or of mel filters."""
+    """Functions under `functools.lru_cache`, such as one that makes masks or mel filters."""
 
-    def __init__(self) -> None:
-        found: list[Any] = [each for each in gc.get_objects() if type(each) is _CACHED_FUNCTION]
-        found = [each for each in found if is_users_module(getattr(each, "__module__", None))]
-        self._misses = {cache: cache.cache_info().misses for cache in found}
+    def __init__(self, functions: Iterable[Any]) -> None:
+        self._misses: dict[Any, int] = {}
+        for function in functions:
+            self.watch(function)
+
+    def watch(self, function: Any) -> None:
+        if is_users_module(getattr(function, "__module__", None)):
+            self._misses.setdefault(function, function.cache_info().misses)
 
     def forget_new(self) -> None:
-        for cache, misses in self._misses.items():
-            if cache.cache_info().misses != misses:
-                cache.cache_clear()
-                self._misses[cache] = 0
+        for function, misses in self._misses.items():
+            if function.cache_info().misses != misses:
+                function.cache_clear()
+                self._misses[function] = 0

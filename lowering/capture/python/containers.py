@@ -15,6 +15,7 @@ import numpy as np
 from attrs import frozen
 from torch import nn
 
+ABSENT = object()
 REGISTRIES = ("_parameters", "_buffers", "_modules")
 _GENERATORS = random.Random | np.random.RandomState | np.random.BitGenerator
 # These are behind the functions of `random` and of `numpy.random`.
@@ -70,13 +71,18 @@ def is_users(code: Any) -> bool:
 def variables_of(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
     """The cells and globals that a function names, also as `module.name`."""
     yield from zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-    steps = list(_instructions(function.__code__))
+    steps = list(instructions(function.__code__))
     attributes = dict.fromkeys(step.argval for step in steps if step.opcode in dis.hasname)
     for name in dict.fromkeys(step.argval for step in steps if step.opname.endswith("_GLOBAL")):
         yield name, Variable(function.__globals__, name)
         module = function.__globals__.get(name)
         if inspect.ismodule(module) and is_users(module):
             yield from ((f"{name}.{key}", Variable(vars(module), key)) for key in attributes)
+
+
+def is_opaque(container: Any) -> bool:
+    """Whether its contents are bytes to us, which a trace can compare and cannot compute with."""
+    return isinstance(container, np.ndarray | _GENERATORS)
 
 
 def is_single(container: Any) -> bool:
@@ -131,7 +137,8 @@ def refill(container: Any, before: dict[Any, Any]) -> None:
     if isinstance(container, list | deque):
         container.clear()
         return container.extend(before.values())
-    for key in entries(container).keys() - before.keys():
+    now = entries(container)
+    for key in now.keys() - before.keys():
         match container:
             case Variable(scope, name):
                 del scope[name]
@@ -144,7 +151,17 @@ def refill(container: Any, before: dict[Any, Any]) -> None:
             case _:
                 del container[key]
     for key, value in before.items():
-        put(container, key, value)
+        if now.get(key, ABSENT) is not value:
+            put(container, key, value)
+    if isinstance(container, dict) and list(container) != list(before):
+        container.clear()  # The order of a dict's keys is part of what it holds.
+        container.update(before)
+
+
+def update(container: Any, changes: dict[Any, Any]) -> None:
+    """A key whose new value is `ABSENT` is deleted."""
+    changed = entries(container) | changes
+    refill(container, {key: value for key, value in changed.items() if value is not ABSENT})
 
 
 def _is_foreign(code: Any) -> bool:
@@ -156,8 +173,8 @@ def _module_name(code: Any) -> str:
     return str(code.__name__ if inspect.ismodule(code) else code.__module__)
 
 
-def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
+def instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
     yield from dis.get_instructions(code)
     for inner in code.co_consts:
         if isinstance(inner, types.CodeType):
-            yield from _instructions(inner)
+            yield from instructions(inner)

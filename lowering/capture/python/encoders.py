@@ -48,14 +48,14 @@ def zeros_in_padded_rows(model: nn.Module) -> Iterator[None]:
 
 def _packs(encoder: nn.TransformerEncoder, result: Tensor) -> bool:
     """Whether eager would use a nested tensor. It does not if the user's code calls the layers."""
-    callers = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
+    callers = (frame.f_code.co_qualname for frame, _ in traceback.walk_stack(sys._getframe()))
     return (
         torch.backends.mha.get_fastpath_enabled()
         and encoder.use_nested_tensor
         and not encoder.layers[0].training
         and result.dim() == 3
         and not torch.is_autocast_enabled()
-        and nn.TransformerEncoder.forward.__code__ in callers
+        and nn.TransformerEncoder.forward.__qualname__ in callers
     )
 
 

@@ -6,9 +6,9 @@ that passes, and the file checks it.
 
 import ast
 import functools
-import linecache
 
 from multientry.lowering.capture.python.lines import current_place
+from multientry.lowering.capture.python.syntax import tree_of
 
 # These ask for several bools, of which not all need to have one answer.
 _CHOICES = (ast.BoolOp, ast.IfExp, ast.In, ast.NotIn, ast.Lambda)
@@ -18,17 +18,14 @@ _CHOOSERS = ("any", "max", "min", "sorted")
 def guard_answer() -> bool | None:
     """The answer to every bool that the user's current statement asks for, if it needs one."""
     path, number = current_place()
-    return _guards("".join(linecache.getlines(path))).get(number)
+    tree = tree_of(path)
+    return _guards(tree).get(number) if tree else None
 
 
 @functools.lru_cache(maxsize=64)
-def _guards(source: str) -> dict[int, bool | None]:
-    try:
-        statements = ast.walk(ast.parse(source))
-    except SyntaxError:  # A notebook's cell, or a file that has been edited since.
-        return {}
+def _guards(tree: ast.Module) -> dict[int, bool | None]:
     guards: dict[int, bool | None] = {}
-    for node in statements:
+    for node in ast.walk(tree):
         match node:
             case ast.Assert(test) | ast.If(test, [ast.Raise()]):
                 truth = _truth(test, isinstance(node, ast.Assert))

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any
 
-_LIBRARIES = {"torch", "sympy", "mpmath", "attr", "numpy", *sys.stdlib_module_names}
+_LIBRARIES = {"torch", "sympy", "mpmath", "attr", "numpy", "z3", *sys.stdlib_module_names}
 _OURS = ("multientry.lowering", "multientry.state")
 
 

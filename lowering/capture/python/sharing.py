@@ -4,7 +4,7 @@ import networkx
 
 from multientry.lowering.capture.method import CapturedMethod
 from multientry.lowering.capture.python.assignments import Assignments
-from multientry.lowering.capture.trace import Subject
+from multientry.lowering.capture.subject import Subject
 from multientry.lowering.ir.graph import Value
 from multientry.state.errors import Refusal
 
@@ -12,7 +12,7 @@ _Facts = list[tuple[Subject, Assignments]]
 
 
 def check_assignments(captured: list[CapturedMethod], untied: list[tuple[Value, ...]]) -> None:
-    facts = [(m.subject, t.assignments) for m in captured for _, t in m.pieces]
+    facts = [(m.subject, e.assignments) for m in captured for e in m.endings]
     moves = networkx.Graph([move for _, assignments in facts for move in assignments.moves])
     _check_sharing(facts, moves, untied)
     _check_strides(facts, moves)
@@ -21,7 +21,7 @@ def check_assignments(captured: list[CapturedMethod], untied: list[tuple[Value, 
 def _check_sharing(facts: _Facts, moves: networkx.Graph, untied: list[tuple[Value, ...]]) -> None:
     """Refuses a write in place to memory that eager may share and the file does not."""
     groups = untied + [group for _, assignments in facts for group in assignments.sharing]
-    groups += [(source,) for subject, _ in facts[:1] for source in subject.sources.entangled]
+    groups += [(source,) for subject, _ in facts[:1] for source in subject.model.sources.entangled]
     shared: dict[Value, tuple[Value, ...]] = {}
     for group in groups:
         moves.add_nodes_from(group)

@@ -12,24 +12,22 @@ from multientry.lowering.capture.recorder import Memory, Recorder
 from multientry.lowering.ir.graph import Body, Node, Op, Value
 from multientry.lowering.ir.sizes import plain
 from multientry.lowering.upstream.pytrees import pytree
-from multientry.state.errors import Error
+from multientry.state.errors import Refusal
 
 
 @contextmanager
 def _body(recorder: Recorder) -> Iterator[tuple[list[Node], dict[Memory, Value]]]:
     """Gives the nodes of a block and, once it ends, what it wrote to memory from outside it."""
-    symbols, before = recorder.symbols, recorder.versions
-    outer = symbols.outer_symbols
-    symbols.outer_symbols = frozenset(symbols.var_to_range)
+    before = recorder.versions
     recorder.versions, first_local = dict(before), len(recorder.made)
     written: dict[Memory, Value] = {}
-    with recorder.writer.block() as nodes:
+    with recorder.block() as nodes:
         yield nodes, written
     local = set(recorder.made[first_local:])
     for memory, version in recorder.versions.items():
         if memory not in local and version is not before.get(memory):
             written[memory] = version
-    recorder.versions, symbols.outer_symbols = before, outer
+    recorder.versions = before
 
 
 def _value(recorder: Recorder, leaf: Any) -> Value:
@@ -37,7 +35,9 @@ def _value(recorder: Recorder, leaf: Any) -> Value:
         return recorder.read(leaf)
     if isinstance(leaf, int | torch.SymInt):
         return recorder.writer.full((), plain(leaf), torch.int64)
-    raise Error(f"A branch or loop returns a {type(leaf).__name__}.", "Return tensors.")
+    raise Refusal(
+        f"has a branch or a loop that returns a {type(leaf).__name__}.", "Return tensors."
+    )
 
 
 def _leaf(recorder: Recorder, value: Value, like: Any) -> Any:
@@ -62,7 +62,9 @@ def cond(recorder: Recorder, condition: Any, *branches: Callable[[], Any]) -> An
             traced.append((nodes, written, [_value(recorder, leaf) for leaf in leaves]))
     kinds = [[(value.dtype, len(value.shape)) for value in results] for *_, results in traced]
     if kinds[0] != kinds[1] or len({str(pytree.tree_structure(o)) for o in outputs}) > 1:
-        raise Error("Its branches return different things.", "Give both the same dtypes and ranks.")
+        raise Refusal(
+            "has branches that return different things.", "Give both the same dtypes and ranks."
+        )
     memories = list(traced[0][1] | traced[1][1])
     blocks = [
         Body(tuple(nodes), (*results, *(written.get(m, recorder.current(m)) for m in memories)))
@@ -99,8 +101,8 @@ def loop(
             break
         memories = list(written)
     if [(v.dtype, v.shape) for v in results] != [(v.dtype, v.shape) for v in first]:
-        raise Error(
-            "Its loop changes what it carries.", "Keep the dtypes and shapes as they start."
+        raise Refusal(
+            "has a loop that changes what it carries.", "Keep the dtypes and shapes as they start."
         )
     body = Body(tuple(nodes), (again, *results, *map(written.get, memories)), tuple(parameters))
     finals = [evolve(parameter) for parameter in parameters]

@@ -1,0 +1,147 @@
+"""What rewritten code calls. Only the exporting thread ever runs such code."""
+
+import functools
+import math
+from collections.abc import Callable
+from contextvars import ContextVar
+from types import FunctionType, MethodType
+from typing import Any, Protocol
+
+import torch
+
+from multientry.lowering.capture.python import stand_ins
+from multientry.lowering.capture.python.caches import CACHED_FUNCTION, Caches
+from multientry.lowering.capture.python.lines import is_users_module
+from multientry.lowering.capture.python.rewriting import rewritten
+from multientry.lowering.capture.python.sourceless import compares_with_true, scope_without_source
+from multientry.lowering.capture.python.syntax import Region
+from multientry.lowering.capture.symbols import Symbols
+from multientry.lowering.upstream.symbolic import SYMBOLIC
+from multientry.lowering.upstream.tracing import CALLS_USERS_CODE, uncompiled
+from multientry.state.errors import Refusal
+
+
+class Tracer(Protocol):
+    symbols: Symbols
+    caches: Caches
+
+    def has_flags(self) -> bool: ...
+
+    def existed(self, item: Any) -> bool: ...
+
+    def regions_in(self, path: str) -> frozenset[Region]: ...
+
+    def run_region(self, run: Callable[[], tuple[str, Any]], region: Region) -> tuple[str, Any]: ...
+
+
+TRACER: ContextVar[Tracer] = ContextVar("tracer")
+
+
+class Hooks:
+    joined = staticmethod(stand_ins.joined)
+    shown = staticmethod(stand_ins.shown)
+
+    def callee(self, function: Any) -> Any:
+        """What to call in this function's place."""
+        kind = type(function)
+        if id(function) in _STAND_INS:
+            return _STAND_INS[id(function)]
+        if kind is FunctionType:
+            return self._function(function)
+        if kind is MethodType:
+            return MethodType(self.callee(function.__func__), function.__self__)
+        if kind is functools.partial:
+            return kind(self.callee(function.func), *function.args, **function.keywords)
+        if kind is CACHED_FUNCTION:
+            TRACER.get().caches.watch(function)
+        call = next(
+            (vars(base)["__call__"] for base in kind.__mro__ if "__call__" in vars(base)), 0
+        )
+        return (
+            MethodType(self._function(call), function) if type(call) is FunctionType else function
+        )
+
+    def _function(self, function: Any) -> Any:
+        if (original := uncompiled(function)) is not function:
+            return self.callee(original)
+        code, module = function.__code__, function.__globals__.get("__name__") or ""
+        if is_rewritten(code) or not (
+            is_users_module(module) or module.startswith(CALLS_USERS_CODE)
+        ):
+            return function
+        new = rewritten(code, code.co_filename, TRACER.get().regions_in(code.co_filename), self)
+        scope = (
+            function.__globals__ if new is not code else scope_without_source(function, self.callee)
+        )
+        if new is code and TRACER.get().has_flags() and compares_with_true(code):
+            raise Refusal(
+                f"runs {code.co_name}, which has no source file, and tests a flag with `is`.",
+                "Write `if flag:`, or define the function in a file.",
+            )
+        copy = FunctionType(new, scope, None, function.__defaults__, function.__closure__)
+        copy.__kwdefaults__ = function.__kwdefaults__
+        return copy
+
+    def identity(self, value: Any) -> Any:
+        """The left side of `is True`."""
+        return bool(value) if isinstance(value, torch.SymBool) else value
+
+    def power(self, base: Any, exponent: Any) -> Any:
+        """PyTorch checks that the base of any float power is not negative, even for a square."""
+        is_whole = isinstance(exponent, int | float) and exponent % 1 == 0
+        if not (isinstance(base, SYMBOLIC) and is_whole):
+            return base**exponent
+        with TRACER.get().symbols.checking(None):
+            return base**exponent
+
+    def region(self, run: Callable[[], tuple[str, Any]], where: tuple[Any, ...]) -> tuple[str, Any]:
+        return TRACER.get().run_region(run, Region(*where))
+
+    def counter(self, *bounds: Any) -> list[Any]:
+        """The next number of a `range`, its end and its step."""
+        numbers = [x.item() if isinstance(x, torch.Tensor) else x for x in bounds]
+        return [0, *numbers, 1] if len(numbers) == 1 else [*numbers, 1][:3]
+
+    def is_done(self, counter: list[Any]) -> Any:
+        at, end, step = counter
+        return at >= end if step > 0 else at <= end
+
+    def take(self, counter: list[Any]) -> Any:
+        at, _, step = counter
+        counter[0] = at + step
+        return at
+
+
+HOOKS = Hooks()
+
+
+def is_rewritten(code: Any) -> bool:
+    return bool(code.co_consts) and code.co_consts[-1] is HOOKS
+
+
+def check(condition: Any, message: Any = None) -> None:
+    """`torch._check`, which keeps its message to itself unless the check fails while tracing."""
+    if not isinstance(condition, torch.SymBool) or message is None:
+        return torch._check(condition, message)
+    with TRACER.get().symbols.checking(message):
+        torch._check(condition, message)
+
+
+def _next(iterator: Any, *default: Any) -> Any:
+    if TRACER.get().existed(iterator):
+        raise Refusal("advances an iterator that outlasts the call.", "Count with a number.")
+    return next(iterator, *default)
+
+
+def _pow(base: Any, exponent: Any) -> Any:
+    if isinstance(base, SYMBOLIC) or isinstance(exponent, SYMBOLIC):
+        return HOOKS.power(torch.sym_float(base), exponent)
+    return math.pow(base, exponent)
+
+
+_STAND_INS = {
+    id(original): stand_in
+    for original, stand_in in (
+        stand_ins.STAND_INS | {torch._check: check, math.pow: _pow, next: _next}
+    ).items()
+}

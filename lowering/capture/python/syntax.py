@@ -1,0 +1,160 @@
+"""The syntax tree behind running code, and the statements of it that can run more than once."""
+
+import __future__
+
+import ast
+import copy
+import functools
+import linecache
+from collections.abc import Iterator
+from types import CodeType
+from typing import Any, Literal
+
+from attrs import frozen
+
+FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
+_COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+# A region becomes a function of its own, in which these would mean something else.
+_IMMOVABLE = (ast.Yield, ast.YieldFrom, ast.Await, ast.Global, ast.Nonlocal, ast.Match, ast.Try)
+_IMMOVABLE += (ast.FunctionDef, ast.ClassDef, ast.Import, ast.ImportFrom)  # type: ignore[assignment]
+
+
+@frozen
+class Region:
+    """Code whose paths can be merged where it ends.
+
+    It is the statement at this position, that and the rest of its block, or one turn of that loop.
+    """
+
+    path: str
+    line: int
+    column: int
+    kind: Literal["statement", "rest", "loop"]
+
+
+def tree_of(path: str) -> ast.Module | None:
+    return _parsed("".join(linecache.getlines(path)))
+
+
+@functools.lru_cache(maxsize=64)
+def _parsed(source: str) -> ast.Module | None:
+    try:
+        return ast.parse(source) if source else None
+    except SyntaxError:  # A notebook's cell, or a file that has been edited since.
+        return None
+
+
+def definition_of(code: CodeType) -> tuple[ast.Module, int] | None:
+    """A module that defines little but this code, and the code's place among `codes_in` it.
+
+    The source counts only if it compiles to this very code, as a file may have been edited.
+    """
+    tree = tree_of(code.co_filename)
+    statements = _around(tree.body, code.co_firstlineno) if tree else []
+    # Python compiles `module.f()` in another way if it saw the import, and a notebook does not.
+    for imports in (_imports(tree), []) if statements else ():
+        module = ast.Module([*imports, *statements], [])
+        twins = namesakes(compiled(module, code), code)
+        if code in twins:
+            return module, twins.index(code)
+    return None
+
+
+def compiled(module: ast.Module, like: CodeType) -> CodeType:
+    flags = like.co_flags & __future__.annotations.compiler_flag
+    return compile(module, like.co_filename, "exec", flags, dont_inherit=True)
+
+
+def namesakes(outer: CodeType, code: CodeType) -> list[CodeType]:
+    """The code objects inside `outer` with the name and the first line of `code`."""
+    found = []
+    for inner in outer.co_consts:
+        if isinstance(inner, CodeType):
+            is_namesake = (inner.co_name, inner.co_firstlineno) == (
+                code.co_name,
+                code.co_firstlineno,
+            )
+            found += [inner] * is_namesake + namesakes(inner, code)
+    return found
+
+
+def regions_at(path: str, line: int) -> list[Region]:
+    """The regions around a line of a function, from the smallest to the largest."""
+    tree = tree_of(path)
+    regions: list[Region] = []
+    block = tree.body if tree else []
+    while statement := next((s for s in block if _holds(s, line)), None):
+        where = (path, statement.lineno, statement.col_offset)
+        rest = block[block.index(statement) :]
+        if isinstance(statement, ast.FunctionDef):
+            regions = []
+        elif any(jumps(statement)):
+            regions += [Region(*where, "rest")] * all(map(_is_movable, rest))
+        elif _is_movable(statement):
+            regions += [Region(*where, "statement")]
+            regions += [Region(*where, "loop")] * _is_loop(statement)
+        block = next((b for b in _blocks(statement) if any(_holds(s, line) for s in b)), [])
+    return regions[::-1]
+
+
+def own_nodes(node: ast.AST, skipped: tuple[type, ...] = ()) -> Iterator[Any]:
+    """The nodes inside this one, apart from those inside nested functions and classes."""
+    yield node
+    if not isinstance(node, (*FUNCTIONS, ast.ClassDef, *skipped)):
+        for child in ast.iter_child_nodes(node):
+            yield from own_nodes(child, skipped)
+
+
+def assigned_names(statement: ast.stmt) -> set[str]:
+    names = (n for n in own_nodes(statement, _COMPREHENSIONS) if isinstance(n, ast.Name))
+    walruses = (n.target for n in own_nodes(statement) if isinstance(n, ast.NamedExpr))
+    return {name.id for name in (*names, *walruses) if not isinstance(name.ctx, ast.Load)}
+
+
+def jumps(node: ast.AST, is_in_loop: bool = False) -> Iterator[ast.stmt]:
+    """The `return`, `break` and `continue` statements that leave this node."""
+    if isinstance(node, ast.Return) or (
+        isinstance(node, ast.Break | ast.Continue) and not is_in_loop
+    ):
+        yield node
+    elif not isinstance(node, FUNCTIONS):
+        body = node.body if isinstance(node, ast.For | ast.While) else []
+        for child in ast.iter_child_nodes(node):
+            yield from jumps(child, is_in_loop or child in body)
+
+
+def _is_loop(statement: ast.stmt) -> bool:
+    match statement:
+        case ast.While(orelse=[]) | ast.For(iter=ast.Call(ast.Name("range")), orelse=[]):
+            return True
+    return False
+
+
+def _is_movable(statement: ast.stmt) -> bool:
+    return not any(isinstance(node, _IMMOVABLE) for node in own_nodes(statement))
+
+
+def _blocks(statement: ast.stmt) -> Iterator[list[ast.stmt]]:
+    parts = (*getattr(statement, "handlers", ()), *getattr(statement, "cases", ()))
+    yield from (part.body for part in parts)
+    yield from (getattr(statement, name, []) for name in ("body", "orelse", "finalbody"))
+
+
+def _holds(statement: ast.stmt, line: int) -> bool:
+    first = min(node.lineno for node in (statement, *getattr(statement, "decorator_list", ())))
+    return first <= line <= (statement.end_lineno or first)
+
+
+def _around(block: list[ast.stmt], line: int) -> list[ast.stmt]:
+    """The statements that hold a line, without the other methods of their classes."""
+    found = [copy.copy(statement) for statement in block if _holds(statement, line)]
+    for statement in found:
+        if isinstance(statement, ast.ClassDef):
+            statement.body = _around(statement.body, line) or statement.body
+    return found
+
+
+@functools.lru_cache(maxsize=64)
+def _imports(tree: ast.Module) -> list[ast.stmt]:
+    nodes = (n for n in own_nodes(tree, (ast.expr,)) if isinstance(n, ast.Import | ast.ImportFrom))
+    return [node for node in nodes if getattr(node, "module", "") != "__future__"]

@@ -1,0 +1,403 @@
+"""State that a model keeps in Python: None, numbers, containers, and tensors that grow."""
+
+import dataclasses
+import enum
+import itertools
+from collections import deque
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.export import Dim
+from twins import BACKENDS, Twins, module
+
+import multientry
+
+X = (torch.ones(4),)
+CHUNKS = ((torch.ones(2, 3),), ({1: Dim("n", min=1, max=5)},))
+
+
+class Phase(enum.Enum):
+    QUIET, RISING, LOUD = range(3)
+
+
+@dataclasses.dataclass
+class Track:
+    position: torch.Tensor
+    age: int = 0
+
+
+def number_then_tensor(s, x):
+    s.a = 0.9 * s.a + x
+    return s.a
+
+
+def int_then_float(s, x):
+    s.a = s.a + x.sum().item()
+    return s.a
+
+
+def changes_dtype(s, x):
+    s.total = s.total.double() + x
+    return s.total
+
+
+def ring_of_tensors(s, x):
+    s.ring[s.a] = x.clone()
+    s.a = (s.a + 1) % 3
+    return s.ring[s.a]
+
+
+def counter_is_a_key(s, x):
+    s.a, s.b = (s.a + 1) % 3, s.b + 1
+    return x * {0: 2.0, 1: 3.0, 2: 5.0}[s.a] + s.b
+
+
+def counter_indexes_a_buffer(s, x):
+    s.total[s.a % 4] += x[0]
+    s.a += 3
+    return s.total * isinstance(s.a, int)
+
+
+def state_machine(s, x):
+    if s.phase is Phase.QUIET:
+        s.phase = Phase.RISING if x[0] > 0 else Phase.QUIET
+    else:
+        s.phase = Phase.LOUD if x[1] > 0 else Phase.QUIET
+    return x * s.phase.value
+
+
+def flag_flips(s, x):
+    s.flag = not s.flag
+    return x if s.flag is True else -x
+
+
+def track_comes_and_goes(s, x):
+    if s.none is None:
+        s.none = Track(x.clone())
+    else:
+        s.none.position, s.none.age = s.none.position + x, s.none.age + 1
+    result = s.none.position * s.none.age
+    if s.none.age > 2 and x[0] > 0:
+        s.none = None
+    return result
+
+
+def dict_fills(s, x):
+    for key in ("first", "second"):
+        if key not in s.table:
+            s.table[key] = x * 2
+            break
+        s.table[key] = s.table[key] + x
+    return sum(s.table.values())
+
+
+def list_bounds_itself(s, x):
+    s.items.append(x.sum().item())
+    if len(s.items) > 3:
+        s.items.pop(0)
+    return x * sum(s.items)
+
+
+def attribute_is_deleted(s, x):
+    if hasattr(s, "held"):
+        x = x + s.held
+        del s.held
+    else:
+        s.held = x * 2
+    return x
+
+
+def two_names_for_one_tensor(s, x):
+    if s.none is None:
+        s.none = s.a = x * 1
+    s.none.add_(1)
+    return s.a * 1
+
+
+def starts_from_a_weight(s, x):
+    s.none = (s.weight if s.none is None else s.none) + x
+    result = s.none
+    if x[0] > 0:
+        s.none = s.weight
+    return result
+
+
+def keeps_the_old_value_of_a_buffer(s, x):
+    before = x if s.none is None else s.none
+    s.none, s.total = s.total, s.total + x
+    return before + s.total
+
+
+def tracker(s, x):
+    if s.a % 3 == 0 or x.mean() > 0:
+        y, s.none = s.lstm(x[None], s.none)
+        s.recent.append(y)
+    s.a += 1
+    return torch.stack(list(s.recent)).mean(0)
+
+
+def model():
+    containers = {"ring": [torch.zeros(4) for _ in range(3)], "table": {}, "items": []}
+    layers = {"lstm": nn.LSTM(4, 2), "weight": torch.randn(4)}
+    plain = {"a": 0, "b": 0, "none": None, "flag": False, "phase": Phase.QUIET}
+    return module(total=torch.zeros(4), recent=deque(maxlen=2), **containers, **layers, **plain)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        number_then_tensor,
+        int_then_float,
+        changes_dtype,
+        ring_of_tensors,
+        counter_is_a_key,
+        counter_indexes_a_buffer,
+        state_machine,
+        flag_flips,
+        track_comes_and_goes,
+        dict_fills,
+        list_bounds_itself,
+        attribute_is_deleted,
+        two_names_for_one_tensor,
+        starts_from_a_weight,
+        keeps_the_old_value_of_a_buffer,
+        tracker,
+    ],
+)
+def test_state_in_python(step):
+    pair = Twins(model(), step=(step, X))
+    for _ in range(14):
+        pair.call("step", torch.randn(4))
+    multientry.verify(pair.builder, pair.path, sequences=1, length=12)
+
+
+def sliding_window(s, x):
+    s.kept = torch.cat([s.kept, x], 1)[:, -6:]
+    return s.kept.sum(1)
+
+
+def trims_when_long(s, x):
+    s.kept = torch.cat([s.kept, x], 1)
+    if s.kept.shape[1] > 7:
+        s.kept = s.kept[:, -7:]
+    return s.kept.mean(1)
+
+
+def takes_a_frame_when_it_has_one(s, x):
+    s.kept = torch.cat([s.kept, x], 1)
+    if s.kept.shape[1] < 5:
+        return x[:, :0]
+    frame, s.kept = s.kept[:, :5], s.kept[:, 5:]
+    return frame
+
+
+def takes_all_whole_frames(s, x):
+    s.kept = torch.cat([s.kept, x], 1)
+    while s.kept.shape[1] >= 2:
+        s.total += s.kept[:, :2].sum()
+        s.kept = s.kept[:, 2:]
+    return s.total
+
+
+def keeps_the_last_chunk(s, x):
+    before, s.kept = s.kept.sum(), x * 2
+    return before
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        sliding_window,
+        trims_when_long,
+        takes_a_frame_when_it_has_one,
+        takes_all_whole_frames,
+        keeps_the_last_chunk,
+    ],
+)
+def test_a_length_that_the_code_bounds_needs_no_max_length(step):
+    pair = Twins(module(kept=torch.zeros(2, 0), total=torch.zeros(1)), step=(step, *CHUNKS))
+    for length in (1, 1, 5, 2, 5, 5, 3, 4, 4, 1, 5):
+        pair.call("step", torch.randn(2, length))
+
+
+def attends(s, x):
+    s.keys = x if s.keys is None else torch.cat([s.keys, x], 2)
+    return F.scaled_dot_product_attention(x, s.keys, s.keys)
+
+
+def appends(s, x):
+    s.items.append(x * 2)
+    return torch.stack(s.items).sum(0)
+
+
+def cache(backend="xnnpack", state="shared", max_length=1000):
+    return Twins(
+        module(keys=None), backend, state, max_length, step=(attends, (torch.ones(1, 2, 1, 8),))
+    )
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_cache_that_grows_by_cat_is_appended_to_in_place(backend):
+    pair = cache(backend)
+    for _ in range(4):
+        pair.call("step", torch.randn(1, 2, 1, 8))
+    assert pair.cost("step").written < 200
+
+
+@pytest.mark.parametrize(("step", "name"), [(attends, "keys"), (appends, "items")])
+def test_growth_needs_a_bound_past_which_a_call_changes_nothing(step, name):
+    def export(**bound):
+        return Twins(module(keys=None, items=[]), step=(step, (torch.ones(1, 2, 1, 8),)), **bound)
+
+    with pytest.raises(multientry.Error, match=rf"{name} grows(.|\n)*max_length={{'{name}': 64}}"):
+        export()
+    pair = export(max_length={name: 3})
+    for _ in range(3):
+        pair.call("step", torch.randn(1, 2, 1, 8))
+    with pytest.raises(multientry.Error, match=f"{name} would grow past max_length=3"):
+        pair.session.step(torch.ones(1, 2, 1, 8))
+    pair.assert_same_state()
+
+
+@pytest.mark.parametrize(
+    ("bound", "message"),
+    [
+        (0, "from 1 to"),
+        (2.5, "from 1 to"),
+        ({"keys": 4, "other": 4}, "matches no state"),
+        (2**31 - 1, "smaller"),
+    ],
+)
+def test_a_bad_max_length(bound, message):
+    with pytest.raises(multientry.Error, match=message):
+        cache(max_length=bound)
+
+
+@pytest.mark.parametrize("state", ["shared", "caller"])
+def test_a_snapshot_and_a_fork_keep_the_form(state, tmp_path):
+    pair, x = cache(state=state), torch.randn(1, 2, 1, 8)
+    empty = pair.session.snapshot()
+    pair.call("step", x), pair.call("step", -x)
+    pair.session.snapshot().save(tmp_path / "two.safetensors")
+    fork, other = pair.session.fork(), cache(state=state).session
+    other.restore(tmp_path / "two.safetensors")
+    expected = pair.call("step", 2 * x)
+    assert torch.equal(other.step(2 * x), expected) and torch.equal(fork.step(2 * x), expected)
+    other.restore(empty)
+    assert dict(other.state) == {"keys": None}
+
+
+def test_a_session_sets_python_state():
+    def step(s, x):
+        s.a, s.flag = s.a + 1, not s.flag
+        s.none = x if s.none is None else s.none + x
+        return s.none * s.a if s.flag else -s.none
+
+    pair = Twins(model(), step=(step, X))
+    for _ in range(3):
+        pair.call("step", torch.randn(4))
+    for name, value in {"a": 40, "flag": False, "none": torch.randn(4)}.items():
+        pair.session.state[name] = value
+        setattr(pair.eager, name, value)
+    pair.call("step", torch.randn(4))
+    for name, value in {"a": 1.5, "flag": "yes", "none": torch.ones(5)}.items():
+        with pytest.raises(multientry.Error, match=name):
+            pair.session.state[name] = value
+    pair.assert_same_state()
+
+
+def test_a_reset_of_some_variables(tmp_path):
+    builder = multientry.Builder(model())
+    builder.method(tracker, example=X, name="step")
+    builder.method(lambda s, x: s.total.add_(x), example=X, name="add")
+    builder.reset("forget", only=["recent", "a", "total"])
+    builder.reset()
+    builder.export().save(tmp_path / "a.pte")
+    session = multientry.load(tmp_path / "a.pte")
+    session.step(*X), session.add(*X), session.forget()
+    assert (set(session.state), session.state["a"]) == ({"total", "a", "none.0", "none.1"}, 0)
+    session.reset()
+    assert session.state["none"] is None
+    multientry.verify(builder, tmp_path / "a.pte", sequences=2)
+
+
+def test_a_method_that_must_follow_init_is_refused_before_it():
+    def init(s, x):
+        s.none = x * 1
+
+    def step(s, x):
+        return s.none.add_(x)
+
+    pair = Twins(model(), step=(step, X), init=(init, X))
+    pair.refuse("step", *X, match="NoneType")
+    pair.call("init", *X), pair.call("step", *X), pair.call("step", *X)
+
+
+def test_memos_and_notes_are_not_state():
+    def step(s, x):
+        if s.none is None:
+            s.none = s.weight.exp().cumsum(0)
+        s.note, s.shape = torch.distributions.Normal(x, 1.0, validate_args=False), x.shape
+        return s.note.mean * s.none / s.shape[0]
+
+    pair = Twins(model(), notes=["none", "note", "shape"], step=(step, X))
+    pair.call("step", *X), pair.call("step", torch.randn(4))
+    assert len(pair.session.state) == 0
+
+
+def test_what_a_file_cannot_keep_is_refused_by_name():
+    def keeps_a_distribution(s, x):
+        mean = x if s.none is None else s.none.mean
+        s.none = torch.distributions.Normal(x, 1.0, validate_args=False)
+        return mean
+
+    def counts_with_an_iterator(s, x):
+        return x * next(s.counter)
+
+    with pytest.raises(multientry.Error, match="reads none, a Normal"):
+        Twins(model(), step=(keeps_a_distribution, X))
+    with pytest.raises(multientry.Error, match="an iterator"):
+        Twins(module(counter=itertools.count()), step=(counts_with_an_iterator, X))
+
+
+def test_forms_past_the_limit_are_refused_by_name():
+    def step(s):
+        s.text += "!"
+        return len(s.text)
+
+    with pytest.raises(multientry.Error, match="more than 256 forms, through text"):
+        Twins(module(text=""), step=step)
+
+
+def test_ten_flags_make_no_more_forms_than_one():
+    def step(s, x):
+        for index in range(10):
+            if s.flags[index]:
+                x = x.roll(1) - 0.2
+            s.flags[index] = bool(x[index % 4] > 0)
+        return x
+
+    pair = Twins(module(flags=[False] * 10), step=(step, X))
+    for _ in range(6):
+        pair.call("step", torch.randn(4))
+
+
+def test_a_counter_that_would_pass_64_bits_is_refused_and_not_wrapped():
+    def step(s):
+        s.a = s.a * 2**40 + 1
+        return s.a
+
+    pair = Twins(model(), step=step)
+    pair.call("step"), pair.call("step")
+    with pytest.raises(multientry.Error, match="64 bits"):
+        pair.session.step()
+
+
+def test_the_twins_notice_state_that_the_file_left_out():
+    def step(s, x):
+        s.note = x * 2
+
+    with pytest.raises(AssertionError, match="eager made note"):
+        Twins(module(), step=(step, X)).call("step", *X)
