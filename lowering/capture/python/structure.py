@@ -88,7 +88,7 @@ class Pieces:
     """The skeleton of each of several values, and their leaves by dotted name.
 
     `repeats` gives the first name of each tensor that has another. `lengths` are those of the
-    containers that set themselves no limit.
+    containers that set themselves no limit, and `containers` has the id of each that can change.
     """
 
     skeleton: list[Any] = Factory(list)
@@ -97,6 +97,7 @@ class Pieces:
     kept: list[tuple[str, Any]] = Factory(list)
     repeats: dict[str, str] = Factory(dict)
     lengths: dict[str, int] = Factory(dict)
+    containers: set[int] = Factory(set)
 
 
 def kind_of(value: Any) -> Kind | None:
@@ -149,6 +150,7 @@ def take_apart(
             return Kept(Lost, lost)
         if not isinstance(value, tuple):
             met[id(value)] = (len(met), name)
+            pieces.containers.add(id(value))
         maxlen = value.maxlen if isinstance(value, deque) else None
         if isinstance(value, tuple | list | deque | dict | set) and maxlen is None:
             pieces.lengths[name] = len(value)

@@ -2,7 +2,7 @@
 
 import copy
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from multientry.lowering.capture.declarations import select
 from multientry.lowering.capture.python import containers
 from multientry.lowering.capture.python.assignments import BadAssignment
-from multientry.lowering.capture.python.attributes import Attributes, Holder, Place
+from multientry.lowering.capture.python.attributes import Attributes, Change, Holder, Place
 from multientry.lowering.capture.python.containers import ABSENT
 from multientry.lowering.capture.python.structure import (
     Kept,
@@ -63,23 +63,14 @@ class Variables:
 
     def plain_changes(self) -> dict[str, Tensor]:
         """Each tensor that was replaced by one like it. Any other change makes a variable."""
-        changes = list(self.attributes.compare(self.covers))
-        parents = {parent for holder, _ in self.places for parent in _ancestors(holder)}
-        found = [
-            change.root
-            for change in changes
-            if (
-                not _is_like(change.place, change.value)
-                if change.is_leaf
-                else change.place in parents
-            )
-        ]
-        if found:
+        while found := list(
+            self._new_places(changes := list(self.attributes.compare(self.covers)))
+        ):
             self._add(found)
             if not self.is_fresh or self.covered_tensors():
                 raise Restart
-            changes = list(self.attributes.compare(self.covers))
-        elif lost := next((h for h in self._owned if h.changed(h.container)), None):
+        lost = next((h for h in self._owned if h.changed(h.container)), None)
+        if lost and not self.is_fresh:
             raise BadAssignment(
                 lost.prefix[:-1],
                 f"changes {lost.prefix[:-1]} through a name that export cannot see.",
@@ -87,6 +78,15 @@ class Variables:
             )
         self.is_fresh = False
         return {self.attributes.name(c.place): c.value for c in changes if c.is_leaf}
+
+    def _new_places(self, changes: list[Change]) -> Iterator[Place]:
+        """A new container is only new items for the old one if no variable has a part in it."""
+        parents = {parent for holder, _ in self.places for parent in _ancestors(holder)}
+        held = take_apart((("", value) for value in self.values()), self._if_old).containers
+        for change in changes:
+            is_plain = change.place not in parents and id(change.value) not in held
+            if not (_is_like(change.place, change.value) if change.is_leaf else is_plain):
+                yield change.root
 
     def values(self) -> list[Any]:
         return [
@@ -108,13 +108,7 @@ class Variables:
 
     def copies(self, values: list[Any], copy_tensor: Callable[[Tensor], Tensor]) -> list[Any]:
         """Values that share nothing that can change with these."""
-        owned = set(self._owned.values())
-
-        def keep(name: str, value: Any) -> Kept | None:
-            is_old = id(value) in self.attributes.met and id(value) not in owned
-            return kept(value) if is_old and not isinstance(value, tuple) else None
-
-        pieces = take_apart((("", value) for value in values), keep, {})
+        pieces = take_apart((("", value) for value in values), self._if_old, {})
         tensors = [copy_tensor(tensor) for _, tensor in pieces.tensors]
         return put_together(pieces.skeleton, (n for _, n in pieces.numbers), tensors, lambda x: x)
 
@@ -131,18 +125,21 @@ class Variables:
 
     def pieces(self, as_constant: Callable[[Tensor], Kept | None]) -> Pieces:
         """The variables as they are now. `as_constant` gives a tensor that no call can change."""
-        owned = set(self._owned.values())
 
         def keep(name: str, value: Any) -> Kept | None:
             if isinstance(value, Tensor):
                 return None if name in self.varying else self._if_fixed(name, as_constant(value))
             if kind := kind_of(value):
                 return self._if_pinned(name, value, kind)
-            is_old = id(value) in self.attributes.met and id(value) not in owned
-            return kept(value) if is_old and not isinstance(value, tuple) else None
+            return self._if_old(name, value)
 
         roots = zip(self.places.values(), self.values(), strict=True)
         return take_apart(roots, keep, self._tensor_names)
+
+    def _if_old(self, name: str, value: Any) -> Kept | None:
+        """An object that export found, and that is no variable's own, stands for itself."""
+        is_old = id(value) in self.attributes.met and id(value) not in self._owned.values()
+        return kept(value) if is_old and not isinstance(value, tuple) else None
 
     def _if_fixed(self, name: str, constant: Kept | None) -> Kept | None:
         if constant is not None and self._fixed.setdefault(name, constant) == constant:
