@@ -10,7 +10,7 @@ import torch
 from attrs import frozen
 from torch import Tensor
 
-from multientry.lowering.capture.declarations import Declarations
+from multientry.lowering.capture.declarations import Declarations, MethodDeclaration
 from multientry.lowering.capture.eager_calls import Call, run_calls
 from multientry.lowering.capture.python.attributes import Attributes
 from multientry.lowering.passes.quantize.watching import watching
@@ -20,6 +20,7 @@ from multientry.state.errors import Error
 from multientry.state.manifest import Manifest
 from multientry.terminal import printable
 from multientry.verification.quantized import Quantized
+from multientry.verification.scripts import example_of
 
 # Each suspect costs one more run of the calls.
 _MOST_CALLS, _MOST_SUSPECTS, _SHOWN = 8, 12, 3
@@ -47,7 +48,10 @@ def loss_of(
     quantized: Quantized,
     calls: Sequence[Call],
 ) -> Loss | None:
-    """Over the first few calls. None if they give no floats, or if export rounded nothing."""
+    """Over the first few calls, or the examples. None if there is nothing to compare."""
+    methods = (e for e in declarations.entry_points if isinstance(e, MethodDeclaration))
+    examples = ((method.name, example_of(method)) for method in methods)
+    calls = calls or [(name, example.args, example.kwargs) for name, example in examples]
     state = [buffer.name for buffer in manifest.buffers]
     calls, seen = calls[:_MOST_CALLS], _LayerErrors(quantized)
 
