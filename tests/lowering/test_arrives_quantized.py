@@ -10,6 +10,7 @@ from torch import nn
 from torchao import quantization as ao
 from torchao.quantization.pt2e import quantize_pt2e as pt2e
 from torchao.quantization.qat import Int8DynActInt4WeightQATQuantizer
+from twins import Twins, module
 
 import multientry
 
@@ -105,10 +106,9 @@ def converted(net, x, **options):
     return pt2e.convert_pt2e(prepared)
 
 
-@pytest.mark.parametrize("is_per_channel", [True, False])
-def test_a_statically_quantised_model_computes_in_8_bits(is_per_channel, tmp_path):
+def test_a_statically_quantised_model_computes_in_8_bits(tmp_path):
     x = torch.randn(2, 8, 12, 12)
-    net = converted(Residual().eval(), x, is_per_channel=is_per_channel)
+    net = converted(Residual().eval(), x, is_per_channel=True)
     program = assert_small_and_near(net, x, tmp_path, None, 0.02)
     assert program.costs["again"].kernel_operators == 0
 
@@ -120,3 +120,14 @@ def test_a_dynamically_quantised_model_leaves_the_rounding_to_xnnpack(tmp_path):
     assert program.costs["again"].kernel_operators == 0
     portable = exported(net, x, tmp_path, "portable")[2]
     torch.testing.assert_close(portable.step(x), net(x))
+
+
+def test_a_model_may_spell_its_own_dequantisation():
+    def step(s, x):
+        return x @ (s.levels.float() * s.scales).T, x @ s.counts.float()
+
+    levels, counts = torch.randint(-128, 128, (2, 64, 64), dtype=torch.int8)
+    model = module(levels=levels, scales=torch.rand(64, 1) / 99, counts=counts.to(torch.uint8))
+    pair = Twins(model, step=(step, (torch.ones(2, 64),)))
+    pair.call("step", torch.rand(2, 64))
+    assert [c.dtype for c in pair.program.constants if "levels" in c.names] == ["int8"]

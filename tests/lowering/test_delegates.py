@@ -110,4 +110,6 @@ def test_a_block_of_a_mobile_net_is_one_delegate_with_its_norms_folded(size):
     x = torch.randn(2, 3, size, size) * 4
     pair = Twins(model, step=(step, (x,)))
     pair.call("step", x)
+    x[0, 0, 1, 1] = torch.nan
+    pair.call("step", x)
     assert pair.cost("step").kernel_operators == 0

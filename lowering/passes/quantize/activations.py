@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from multientry.lowering.ir.evaluate import constant_cone
 from multientry.lowering.ir.graph import Function, Node, Value
 from multientry.lowering.ir.patterns import before_views_and_casts, match, number_in
 from multientry.lowering.ir.quantized import FAKE_QUANTIZE
@@ -50,6 +51,8 @@ def without_dynamic_rounding(writer: Writer, x: Value) -> tuple[Value, bool]:
 def _static(writer: Writer, node: Node) -> Sequence[Value] | None:
     found = _rounding(writer, node)
     if found is None or node.result.dtype != torch.float32 or found["x"].dtype != torch.float32:
+        return None
+    if constant_cone(writer.producers, found["x"]):  # A weight is rounded at export.
         return None
     scale, inverse, zero = (number_in(writer, found[key]) for key in ("scale", "inverse", "zero"))
     if None in (scale, inverse, zero) or zero != number_in(writer, found["subtracted"]):

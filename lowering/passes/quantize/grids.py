@@ -31,6 +31,11 @@ class Grid:
     rounds_inputs: bool = False
     names: tuple[str, ...] = ()
 
+    @property
+    def is_scaled(self) -> bool:
+        """If not, the integers are just numbers, and no quantised weight."""
+        return self.scales is not _ONE
+
     def moved(self, move: Callable[[Tensor], Tensor]) -> "Grid":
         """The grid after an operator that only moves elements."""
         integers, scales, input_scales = (
@@ -50,7 +55,7 @@ class Grid:
         if (scales <= 0).any():  # XNNPACK needs positive scales.
             signs = scales.sign().to(torch.int16)[..., None]
             integers = (integers.reshape(*scales.shape, -1) * signs).flatten(1)
-        if integers.min() < -128 or integers.max() > 127 or not scales.isfinite().all():
+        if int(integers.max()) > 127 or not scales.isfinite().all():
             return None
         if self.input_scales is not _ONE and (input_scales != input_scales[:1]).any():
             return None
@@ -76,9 +81,10 @@ class Grids:
         node = self._producers.get(value)
         if value in self._weights:
             return self._of_weight(value)
-        if value.data is not None:
-            is_levels = value.dtype in (torch.int8, torch.uint8)
-            return Grid(value.data, names=value.names) if is_levels else None
+        if value.dtype in (torch.int8, torch.uint8):
+            cone = constant_cone(self._producers, value)
+            names = cone and sorted(name for leaf in cone.leaves for name in leaf.names)
+            return cone and Grid(cone.run(), names=tuple(names or ()))
         if node is None or node.op not in _FOLLOWED or not depth:
             return None
         for x, *rest in (node.args, node.args[::-1])[: 2 if node.op is aten.mul.Tensor else 1]:

@@ -86,11 +86,11 @@ class Quantizer:
         if is_plain and move is None and source.shape == shape and operand.numel == source.numel:
             return whole
         grid = grids.of(operand)
-        if grid is None:
+        if grid is None or not grid.is_scaled:
             return None
-        rounded = grid.moved(move or (lambda x: x.reshape(shape))).as_rows()
-        if rounded is None and not any(grid.names == s.names for s in self._weights):
+        if int(grid.integers.min()) < -128 or int(grid.integers.max()) > 127:
             raise _lacking(grid.names, "weights with a zero point")
+        rounded = grid.moved(move or (lambda x: x.reshape(shape))).as_rows()
         return rounded and _stored(rounded, grid.names)
 
     def _dequantized(self, source: Value) -> Value:
@@ -175,7 +175,10 @@ def _convolution(writer: Writer, node: Node, rows: Rows) -> Value | None:
 def _lookup(writer: Writer, node: Node, rows: Rows) -> Value | None:
     table, dim, index = node.args
     is_by_row = len(table.shape) == 3 and table.shape[0] == 1 and dim == 1
-    weight = rows(table, None) if is_by_row else None
+    try:
+        weight = rows(table, None) if is_by_row else None
+    except Refusal:  # A lookup needs no kernel of XNNPACK's, so any scheme runs as it was traced.
+        return None
     if weight is None or weight.scales.shape[1] == table.shape[2]:
         return None
     (count,), groups = index.shape, weight.scales.shape[1]

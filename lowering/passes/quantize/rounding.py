@@ -11,8 +11,6 @@ GROUP_SIZE = 32
 _SHARES = (0.82, 0.88, 0.94, 1.0, 1.06)
 # So many weights are rounded at a time, to stay in the processor's cache.
 _CHUNK = 2**16
-# A layer rounds its inputs if calibration shows that this adds less to its outputs, relatively.
-_HARMLESS = 0.006
 _SMALLEST_SCALE = 1e-30
 
 
@@ -66,18 +64,32 @@ def round_matrix(matrix: Tensor, bits: int, balances: bool) -> Rounded:
 
 
 def round_calibrated(matrix: Tensor, bits: int, inputs: Inputs) -> Rounded:
-    """Balances each column against its input, and rounds by GPTQ (Frantar et al., 2022)."""
+    """Rounds by GPTQ (Frantar et al., 2022), with each column balanced against its input.
+
+    At 8 bits, the layer rounds its inputs only if it still errs less than without calibration.
+    """
     loudness = _relative(inputs.products.diagonal().sqrt())
-    input_scales = (_column_sizes(matrix) / loudness.clamp(min=0.25)).sqrt()
-    balanced = matrix / input_scales
-    products = inputs.products * input_scales * input_scales[:, None]
-    scales = torch.cat([_scales(rows, bits) for rows in _chunks(balanced)])
-    rounded = Rounded(_gptq(balanced, scales, bits, products), scales, input_scales, True)
+    balance = (_column_sizes(matrix) / loudness.clamp(min=0.25)).sqrt()
+    fast = evolve(_compensated(matrix, bits, inputs, balance), rounds_inputs=True)
     if bits == 4:
-        return rounded
-    error = (rounded.as_seen(inputs.sample) - inputs.sample) @ matrix.T
-    shares = error.norm(dim=1) / (inputs.sample @ matrix.T).norm(dim=1).clamp(min=_SMALLEST_SCALE)
-    return evolve(rounded, rounds_inputs=bool(shares.square().mean().sqrt() < _HARMLESS))
+        return fast
+    plain, exact = round_matrix(matrix, bits, balances=True), inputs.sample @ matrix.T
+
+    def error(rounded: Rounded) -> Tensor:
+        change = rounded.as_seen(inputs.sample) @ rounded.matrix().T - exact
+        return (change.norm(dim=1) / exact.norm(dim=1).clamp(min=_SMALLEST_SCALE)).square().mean()
+
+    if error(fast) <= error(plain):
+        return fast
+    return _compensated(matrix, bits, inputs, plain.input_scales)
+
+
+def _compensated(matrix: Tensor, bits: int, inputs: Inputs, input_scales: Tensor | None) -> Rounded:
+    products = inputs.products
+    if input_scales is not None:
+        matrix, products = matrix / input_scales, products * input_scales * input_scales[:, None]
+    scales = torch.cat([_scales(rows, bits) for rows in _chunks(matrix)])
+    return Rounded(_gptq(matrix, scales, bits, products), scales, input_scales)
 
 
 def _gptq(matrix: Tensor, scales: Tensor, bits: int, products: Tensor) -> Tensor:
