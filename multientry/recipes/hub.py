@@ -40,9 +40,9 @@ def load_model(source: str, loader: str) -> Any:
     """The model in float32. A folder with a LoRA adapter gives its base with the adapter in it."""
     with _explained(source):
         load = getattr(transformers, loader).from_pretrained
-        model, report = load(
-            source, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
-        )
+        # The file is checked against this model, and fused attention leaves out some models' caps.
+        options = {"dtype": torch.float32, "attn_implementation": "eager"}
+        model, report = load(source, trust_remote_code=False, output_loading_info=True, **options)
     if missing := sorted(report["missing_keys"]):
         raise Error(
             f"{source} lacks weights that a {type(model).__name__} needs, such as {missing[0]}.",

@@ -96,6 +96,7 @@ class OwnCache:
             put(before)
 
 
+@torch.inference_mode(False)  # Tensors made in that mode do not count their writes.
 def observe(model: Any, tokens: torch.Tensor) -> OwnCache:
     """Runs a decoder on a token a few times, to see what it keeps between calls."""
     name = type(model).__name__
@@ -166,7 +167,9 @@ class _Seen:
 
 
 def _described(leaf: Any) -> Any:
-    return _Seen(id(leaf), leaf._version, leaf.shape, leaf) if torch.is_tensor(leaf) else leaf
+    if not torch.is_tensor(leaf):
+        return leaf
+    return _Seen(id(leaf), 0 if leaf.is_inference() else leaf._version, leaf.shape, leaf)
 
 
 def _kept(model: Any, cache: Any) -> Iterator[tuple[Path, Any]]:

@@ -48,12 +48,21 @@ def export_pretrained(
     model, tokenizer = hub.load_model(source, loader), hub.load_tokenizer(source)
     limit = min(adapters.position_limit(model) or _DEFAULT_LENGTH, _DEFAULT_LENGTH)
     report(f"Exporting a {type(model).__name__}")
-    recipe, builder = _builder(model, {"max_length": limit} | recipe_options)
-    examples = _examples(builder)
-    if calibration is not None:
-        calls = _calibration_calls(examples, tokenizer, calibration)
-        export_options = export_options | {"calibration": calls}
-    builder.export(**export_options).save(output)
+    options = {"max_length": limit} | _encoder_input(model) | recipe_options
+    for recipe in (recipes := _recipes_for(model, options)):
+        try:
+            builder = recipe(model, **options)
+            examples = _examples(builder)
+            calls = {}
+            if calibration is not None:
+                calls["calibration"] = _calibration_calls(examples, tokenizer, calibration)
+            program = builder.export(**export_options, **calls)
+            break
+        except Error as error:
+            if recipe is recipes[-1]:
+                raise
+            note(f"Pictures could not be exported. {error.cause}")
+    program.save(output)
     beside = hub.save_tokenizer(tokenizer, output)
 
     report("Checking against eager")
@@ -63,31 +72,32 @@ def export_pretrained(
         given = {"input_ids": tokens} if inputs is None else {"decoder_input_ids": tokens}
         expected = model(*inputs or (), **given, use_cache=False).logits[0]
     # The runtime packs a copy of the weights, so the model goes first.
-    del model, builder
+    del model, builder, program
     gc.collect()
     first = min(tokens.shape[1] // 2 or 1, examples["chunk"])
     actual, expected = _logits(output, inputs, tokens, first), expected[first - 1 :]
     divergence = torch.nn.functional.kl_div(
         actual.log_softmax(1), expected.log_softmax(1), log_target=True, reduction="batchmean"
     )
-    return Exported(recipe, beside, len(actual), agree(actual, expected), max(divergence.item(), 0))
+    return Exported(
+        recipe.__name__, beside, len(actual), agree(actual, expected), max(divergence.item(), 0)
+    )
 
 
-def _builder(model: Any, options: dict[str, Any]) -> tuple[str, Builder]:
+def _recipes_for(model: Any, options: dict[str, Any]) -> list[Callable[..., Builder]]:
+    """In order of preference."""
     if model.config.is_encoder_decoder:
-        if options.pop("ring", False):
+        if options.get("ring"):
             raise Error("An encoder-decoder has no ring.", "Leave out --ring.")
-        return "encoder_decoder", encoder_decoder(model, **_encoder_input(model), **options)
-    if hasattr(model, "get_image_features") and not options.get("ring"):
-        try:
-            return "vision_language", vision_language(model, **options)
-        except Error as error:
-            note(str(error.cause))
-    return "causal_lm", causal_lm(model, **options)
+        return [encoder_decoder]
+    takes_pictures = hasattr(model, "get_image_features") and not options.get("ring")
+    return [vision_language, causal_lm] if takes_pictures else [causal_lm]
 
 
 def _encoder_input(model: Any) -> dict[str, Any]:
     config = model.config
+    if not config.is_encoder_decoder:
+        return {}
     if model.main_input_name == "input_ids":
         return {"max_input_length": min(512, adapters.position_limit(model) or 512)}
     if model.main_input_name == "input_values":

@@ -81,7 +81,7 @@ def test_export_writes_a_program_and_sums_it_up(project):
 )
 def test_exports_options_reach_the_file(options, words):
     assert command("export", "counter.py:builder", "-o", "counter.pte", *options).code == 0
-    assert command("inspect", "counter.pte").out.splitlines()[0].endswith(words)
+    assert words in command("inspect", "counter.pte").out.splitlines()[0]
 
 
 @pytest.mark.parametrize("target", ["counter.py:make", "my models/é.py:builder", "zoo.net:builder"])

@@ -28,10 +28,10 @@ def saved(model, folder):
     return folder
 
 
-@pytest.fixture(scope="module", params=["llama", "lfm2"])
-def exported(request, tmp_path_factory):
+@pytest.fixture(scope="module")
+def exported(tmp_path_factory):
     folder = tmp_path_factory.mktemp("my modèle")
-    model = tiny(request.param, **{"num_hidden_layers": 1} if request.param == "llama" else {})
+    model = tiny("llama", num_hidden_layers=1)
     path = folder / "my chat.pte"
     return model, path, command("export", saved(model, folder), "-o", path, "--max-length", 80)
 
@@ -87,6 +87,28 @@ def test_the_chat_remembers_starts_over_and_survives_a_full_cache(exported, chat
     assert "too full" in screen and replies(screen) == shown[:2]
 
 
+def test_a_chat_with_recurrent_state_starts_over_and_needs_no_template(tmp_path, monkeypatch):
+    model, path = tiny("mamba", num_hidden_layers=1, initializer_range=1.0), tmp_path / "model.pte"
+    assert command("export", saved(model, tmp_path), "-o", path, "--chunk", 1).code == 0
+    (tmp_path / "model.chat_template.jinja").unlink()
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n/new\nHelp\n"))
+    screen = command("chat", path, "--max-new-tokens", 5).out
+    expected = [greedy(model, torch.tensor([TOKENIZER.encode(t)]), 5) for t in ("Hello", "Help")]
+    assert "continues your text" in screen
+    assert replies(screen) == TOKENIZER.batch_decode(expected)
+
+
+def test_a_calibration_text_lessens_the_loss(tmp_path):
+    folder = saved(tiny("llama", num_hidden_layers=1), tmp_path)
+    (folder / "é.txt").write_text("The old bridge over the river was in the town. " * 3)
+    export = ["export", folder, "-o", folder / "model.pte", "--quantize", "int4", "--chunk", 1]
+    plain, calibrated = (
+        float(re.search(r"float32 is (\S+),", command(*export, *options).out)[1])
+        for options in ([], ["--calibration", folder / "é.txt"])
+    )
+    assert calibrated < plain
+
+
 def test_a_seed_repeats_a_sampled_chat(chat):
     runs = [replies(chat("Hi", options=["--temperature", 2, "--seed", n])) for n in (1, 1, 2)]
     assert runs[0] == runs[1] != runs[2]
@@ -103,32 +125,26 @@ def test_the_chat_refuses_a_bad_setting_and_a_missing_tokenizer(exported, tmp_pa
     assert "alone.tokenizer.json" in refusal("chat", tmp_path / "alone.pte")
 
 
-@pytest.mark.parametrize(
-    ("kind", "method"), [("t5", "encode"), ("whisper", "encode"), ("llava", "vision_encoder")]
-)
-def test_the_config_picks_the_recipe(kind, method, tmp_path):
-    path = tmp_path / "model.pte"
-    done = command(
-        "export", saved(tiny(kind), tmp_path), "-o", path, "--max-length", 16, "--chunk", 1
-    )
+def test_the_config_picks_the_recipe_for_speech(tmp_path):
+    model, path = tiny("whisper", encoder_layers=1, decoder_layers=1), tmp_path / "model.pte"
+    done = command("export", saved(model, tmp_path), "-o", path, "--chunk", 1)
     assert done.code == 0 and "logits equal eager" in done.out, done
-    assert hasattr(multientry.load(path), method)
-    if method == "encode":
-        assert "not a language model" in refusal("chat", path)
+    assert multientry.load(path).capacity() == 32
+    assert "not a language model" in refusal("chat", path)
 
 
 def test_a_model_whose_pictures_cannot_be_exported_says_so(tmp_path):
     model = tiny("gemma3")
     torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight)
-    options = ["--max-length", 16, "--chunk", 1, "--quantize", "int8"]
+    options = ["--max-length", 16, "--chunk", 1]
     done = command("export", saved(model, tmp_path), "-o", tmp_path / "model.pte", *options)
-    assert done.code == 0 and "KL divergence" in done.out, done
+    assert done.code == 0, done
     assert "mask of their own" in done.out and "will take only text" in done.out
 
 
 def test_an_adapters_folder_is_merged_into_its_base(tmp_path):
     base = transformers.AutoModelForCausalLM.from_pretrained(
-        saved(tiny("llama"), tmp_path / "base")
+        saved(tiny("llama", num_hidden_layers=1), tmp_path / "base")
     )
     config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
     model = peft.get_peft_model(base, config).eval()

@@ -71,7 +71,7 @@ def test_a_quantised_file_gives_a_sessions_text_and_ends_with_its_end_token(tmp_
     text = continued(model, LONG, 20)
     end = next(letter for letter in text if letter != text[0])
     model.generation_config.eos_token_id = [2, *TOKENIZER.encode(end)]
-    recipes.causal_lm(model, 64, chunk=8).export(quantize="int8").save(tmp_path / "model.pte")
+    recipes.causal_lm(model, 64, chunk=1).export(quantize="int8").save(tmp_path / "model.pte")
     tokens = list(
         recipes.generate(multientry.load(tmp_path / "model.pte"), TOKENIZER.encode(LONG), 20)
     )

@@ -9,8 +9,8 @@ from tiny_models import RECURRENT, VOCABULARY, tiny, token_ids
 import multientry
 from multientry import recipes
 
-# One of each way to keep state. `-k exports` with EVERY_MODEL set exports the others too.
-EXPORTED = ["jamba", "zamba2", "qwen3_5_text", "recurrent_gemma", "rwkv", "xlstm"]
+# These keep state in ways of their own. Set EVERY_MODEL=1 to export the others too.
+EXPORTED = ["zamba2", "recurrent_gemma", "rwkv", "xlstm"]
 
 
 @pytest.mark.parametrize("kind", RECURRENT if os.environ.get("EVERY_MODEL") else EXPORTED)
@@ -36,6 +36,12 @@ def test_a_model_that_rescales_its_weights_leaves_the_users_alone():
     before = copy.deepcopy(model.state_dict())
     recipes.causal_lm(model, 8)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_state_is_found_in_inference_mode_too():
+    with torch.inference_mode():
+        model = tiny("mamba")
+        assert_pieces(recipes.causal_lm(model, 32)._declarations.model, model, [3, 2])
 
 
 def test_a_cache_with_a_python_counter_is_refused():

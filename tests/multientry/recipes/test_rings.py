@@ -24,13 +24,13 @@ def test_a_model_whose_layers_all_slide_never_fills_and_rewinds_by_a_chunk(tmp_p
     assert_last_logits(session.prefill(other), model, torch.cat([tokens[:, :1], other], 1))
 
 
-def test_the_layers_that_do_not_slide_keep_every_row(tmp_path):
+def test_the_layers_that_do_not_slide_keep_every_row():
     model = tiny("gemma2", attn_implementation="eager")
-    session = exported(model, tmp_path, ring=True)
-    assert [session.state[f"cache.layers.{n}.keys"].shape[2] for n in (0, 1)] == [11, 32]
-    assert_pieces(session, model)
-    with pytest.raises(multientry.Error, match="cache is full"):
-        session.step(token_ids(1))
+    decoder = recipes.causal_lm(model, 32, chunk=8, ring=True)._declarations.model
+    assert [rows.keys.shape[2] for rows in decoder.cache.layers.values()] == [11, 32]
+    assert_pieces(decoder, model)
+    with pytest.raises(RuntimeError, match="cache is full"):
+        decoder.step(token_ids(1))
 
 
 @pytest.mark.parametrize(
