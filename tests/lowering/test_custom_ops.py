@@ -77,3 +77,21 @@ def test_a_kernel_that_only_the_app_has_is_named_by_load(name, tmp_path):
     program.save(tmp_path / "model.pte")
     with pytest.raises(multientry.Error, match=f"needs a kernel for app::{name}"):
         multientry.load(tmp_path / "model.pte")
+
+
+@torch.library.custom_op("app::extremes", mutates_args=[])
+def extremes(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    return x.min(), x.max()
+
+
+extremes.register_fake(lambda x: (x.new_empty(()), x.new_empty(())))
+
+
+@pytest.mark.parametrize("op", [drain, extremes])
+def test_an_op_may_have_a_result_that_nothing_uses(op, tmp_path):
+    builder = multientry.Builder()
+    builder.buffer("total", torch.zeros(1024))
+    builder.method(lambda s: op(s.total)[1], name="step")
+    builder.export().save(tmp_path / "model.pte")
+    with pytest.raises(multientry.Error, match="needs a kernel for app::"):
+        multientry.load(tmp_path / "model.pte")

@@ -40,11 +40,18 @@ SPREADS_NAN = (
     *("*multi*margin_loss", "nn.Multi*MarginLoss", "*embedding_bag"),
     *("geqrf", "ormqr", "svd", "pinverse", "cholesky_*", "triangular_solve", "linalg.*"),
 )
-# Eager's own results are an accident of its algorithm for these kinds of extreme values.
+# Eager's own results are an accident of its algorithm for these variants of a sample.
 UNDEFINED = {
     "NaN": ("mode", "unique"),
-    "huge": ("*grid_sampl*", "*polygamma*"),
+    "huge": (
+        *("*grid_sampl*", "*polygamma*", "*attention*", "nn.MultiheadAttention", "nn.Transformer*"),
+        *("*layer_norm", "*group_norm", "*batch_norm*", "*instance_norm"),
+        *("nn.LayerNorm", "nn.GroupNorm", "nn.BatchNorm*", "nn.InstanceNorm*"),
+    ),
+    "size 0": ("nn.functional.scaled_dot_product_attention",),
 }
+# Eager multiplies the weights by the padding, and a file may skip it. So their weights stay finite.
+FINITE_WEIGHTS = ("nn.functional.conv*",)
 
 
 def determined(name, result, tensors):

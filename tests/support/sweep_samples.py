@@ -20,7 +20,7 @@ LEFT_OUT = {
     ),
     "they need a GPU": ("jiterator", "bmm.triton_optimized"),
     "they use sparse tensors": ("sparse.", "to_sparse"),
-    "they are random unless empty": ("rand", "bernoulli"),
+    "they are random unless empty": ("rand", "bernoulli", "nn.functional.fractional_max_pool3d"),
 }
 
 

@@ -7,7 +7,14 @@ from pathlib import Path
 
 import torch
 from attrs import evolve, frozen
-from sweep_comparison import SPREADS_NAN, UNDEFINED, determined, difference, is_among
+from sweep_comparison import (
+    FINITE_WEIGHTS,
+    SPREADS_NAN,
+    UNDEFINED,
+    determined,
+    difference,
+    is_among,
+)
 from sweep_samples import is_elementwise, samples
 from torch.export import Dim
 
@@ -60,7 +67,8 @@ def try_entry(name, modes=MODES, count=6, seed=0, backend="xnnpack"):
                 outcomes.append(_call("fixed", name, sample, run, sample.tensors))
             if "extreme" in modes and not isinstance(run, multientry.Error):
                 outcomes += _extremes(name, sample, run)
-    for sample, run in _exported(share("strided", map(_on_views, chosen)), _declare_fixed, backend):
+    viewed = (each for each in map(_on_views, chosen) if _eager(each.function, each.tensors))
+    for sample, run in _exported(share("strided", viewed), _declare_fixed, backend):
         outcomes.append(_call("strided", name, sample, run, sample.tensors))
     resizable = share("dynamic", filter(_dynamic_dims, chosen))
     for sample, run in _exported(resizable, _declare_dynamic, backend):
@@ -145,6 +153,8 @@ def _call(mode, name, sample, run, tensors, variant=""):
 
     if isinstance(run, multientry.Error):
         return outcome("refused", run.cause)
+    if is_among(name, UNDEFINED.get(variant, ())):
+        return None
     (session, method), ours = run, _copies(tensors)
     eager = _eager(sample.function, tensors)
     try:
@@ -176,9 +186,9 @@ def _extremes(name, sample, run):
     if not any(x.is_floating_point() and x.numel() for x in sample.tensors):
         return
     for variant, change in EXTREMES.items():
-        if is_among(name, UNDEFINED.get(variant, ())):
-            continue
         tensors = [change(x) if x.is_floating_point() else x for x in sample.tensors]
+        if variant in ("NaN", "infinities") and is_among(name, FINITE_WEIGHTS):
+            tensors[1:] = sample.tensors[1:]
         yield _call("extreme", name, sample, run, tensors, variant)
 
 

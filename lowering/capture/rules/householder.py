@@ -43,7 +43,7 @@ def factorised(recorder: Recorder, matrix: Tensor) -> tuple[Tensor, Tensor]:
         below, real = inner(tail, tail).real, head.real
         is_done = (below == 0) & (head == real)
         length = (head.abs().square() + below).sqrt()
-        diagonal = torch.where(is_done, real, torch.where(real.signbit(), length, -length))
+        diagonal = torch.where(is_done, real, torch.where(real < 0, length, -length))
         tau = ((diagonal - head) / diagonal).masked_fill(is_done, 0)
         vector = (tail / (head - diagonal).masked_fill(is_done, 1)).masked_fill(rows == k, 1)
         reflected = rest - vector * (tau.conj() * inner(vector, rest))

@@ -46,6 +46,7 @@ def _lgamma(x: Tensor) -> Tensor:
 
 def _polygamma(order: int, x: Tensor) -> Tensor:
     """The derivative of `lgamma` of this order plus one."""
+    x = x + 0.0 if order else x  # Only digamma tells -0.0 from 0.0.
     positive, steps = torch.where(x < 0, 1 - x, x), _STIRLING_START + 2 + order
     far, sign, factorial = positive + steps, (-1) ** (order + 1), math.factorial
     terms = [b * factorial(k + order - 1) / factorial(k) for k, b in _BERNOULLI.items()]
