@@ -117,7 +117,7 @@ def eigh(recorder: Recorder, matrix: Tensor, triangle: str, has_vectors: bool) -
 
 def _pseudo_inverse(
     recorder: Recorder, matrix: Tensor, absolute: Tensor, relative: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, ...]:
     """In float64, with the singular values, and which of them are above both tolerances."""
     if matrix.shape[-2] < matrix.shape[-1]:
         inverse, *rest = _pseudo_inverse(recorder, matrix.mH, absolute, relative)

@@ -26,7 +26,7 @@ def _in_float64(function: Callable[[Tensor], Tensor], _recorder: Recorder, x: Te
     return function(x.double()).to(torch.result_type(x, 1.0))
 
 
-def _polynomial(x: Tensor, coefficients: Sequence[float]) -> Any:
+def _polynomial(x: Tensor, coefficients: Sequence[Any]) -> Any:
     """The constant term comes first."""
     return functools.reduce(lambda total, term: total * x + term, reversed(coefficients))
 
@@ -126,13 +126,14 @@ def _bessel(order: int, is_scaled: bool, recorder: Recorder, x: Tensor) -> Tenso
     return _in_float64(evaluate, recorder, x)
 
 
-for _op, _function in {
+_FUNCTIONS: dict[Any, Callable[[Tensor], Tensor]] = {
     aten.lgamma.default: _lgamma,
     aten.digamma.default: functools.partial(_polygamma, 0),
     aten.erfc.default: _erfc,
     aten.special_erfcx.default: _erfcx,
     aten.erfinv.default: _erfinv,
-}.items():
+}
+for _op, _function in _FUNCTIONS.items():
     rule(_op)(functools.partial(_in_float64, _function))
 rule(aten.i0.default, aten.special_modified_bessel_i0.default)(functools.partial(_bessel, 0, False))
 rule(aten.special_i1.default, aten.special_modified_bessel_i1.default)(
