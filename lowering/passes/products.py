@@ -90,8 +90,11 @@ def _by_head(writer: Writer, node: Node, take: Node) -> Sequence[Value] | None:
     ):
         return None
     left, parts = writer.view(left, (heads, *left.shape[-2:])), []
+    size, room = sizes[1], base.numel - offset - (heads - 1) * strides[0]
+    if not writer.ranges.at_most(size, room):  # Only a check keeps a growing cache within its room.
+        size = writer.let(size, min(writer.ranges.bounds(size)[0], room), room)
     for head in range(heads):
-        part = writer.take(base, sizes[1:], (1,), offset + head * strides[0])
+        part = writer.take(base, (size,), (1,), offset + head * strides[0])
         part = writer.cast(writer.view(part, (1, *right.shape[-2:])), right.dtype)
         parts.append(writer.matmul(writer.narrow(left, 0, head, 1), part, transposed, bias))
     shape = (heads, *parts[0].shape[1:])

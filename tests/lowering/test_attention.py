@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch.export import Dim
 from twins import BACKENDS, Twins, module
 
+import multientry
+
 HEADS, GROUPS, CAPACITY, WIDTH = 6, 2, 64, 8
 LEAST = torch.finfo(torch.float32).min
 
@@ -239,3 +241,29 @@ def test_a_large_cache_in_half_precision_is_widened_head_by_head_with_no_copy():
         pair.call("step", torch.randn(1, 6, 1, 32), torch.tensor([position]))
     assert pair.cost("step").copied < 1024
     assert pair.cost("step").scratch < 512 * 32 * 4
+
+
+class Growing(torch.nn.Module):
+    """The cache starts as None, so the method branches on the form of its state."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer, self.keys = torch.nn.Linear(64, 64), None
+
+    def step(self, q):
+        new = self.layer(q[:, :2])
+        self.keys = new if self.keys is None else torch.cat([self.keys, new], 2)
+        return F.scaled_dot_product_attention(q, self.keys, self.keys, enable_gqa=True)
+
+
+def test_a_cache_that_grows_is_read_where_it_lies_and_can_be_calibrated(tmp_path):
+    model, queries = Growing().requires_grad_(False), torch.randn(4, 1, 6, 1, 64)
+    builder = multientry.Builder(model, max_length=512)
+    builder.method(model.step, example=(queries[0],))
+    program = builder.export(quantize="int8", calibration=[("step", q) for q in queries])
+    assert model.keys is None
+    assert program.costs["step"].copied < 4096
+    program.save(tmp_path / "model.pte")
+    session = multientry.load(tmp_path / "model.pte")
+    for q in queries:
+        torch.testing.assert_close(session.step(q), model.step(q), rtol=0, atol=0.03)

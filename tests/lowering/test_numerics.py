@@ -122,9 +122,10 @@ def test_padded_rows_of_an_encoder_are_zeros_where_eager_makes_them_so(name):
     pair.call("run", x, at_end.flip(1))
 
 
-def test_an_encoder_that_is_told_that_its_mask_is_causal_exports():
-    def run(s, x, mask):
-        return s.encoder(x, mask, is_causal=True), s.encoder(x, mask.T, is_causal=False)
-
-    args = torch.randn(2, 4, 8), nn.Transformer.generate_square_subsequent_mask(4)
-    Twins(module(encoder=encoder()), run=(run, args)).call("run", *args)
+@pytest.mark.parametrize("is_causal", [None, False, True])
+def test_an_encoder_takes_a_mask_with_or_without_the_hint_that_it_is_causal(is_causal):
+    x, mask = torch.randn(2, 4, 8), nn.Transformer.generate_square_subsequent_mask(4)
+    run = (lambda s, x, mask: s.encoder(x, mask, is_causal=is_causal), (x, mask))
+    pair = Twins(module(encoder=encoder()), run=run)
+    pair.call("run", x, mask)
+    pair.call("run", x, mask if is_causal else mask.T)
