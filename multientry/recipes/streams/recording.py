@@ -151,13 +151,15 @@ class _Recorder(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        kwargs, name = kwargs or {}, function.__name__
+        kwargs, name = dict(kwargs or {}), function.__name__
         if (
             function is functional.multi_head_attention_forward
             and kwargs.get("attn_mask") is not None
         ):
             with self:  # Its projections are framewise, and only the calls between them are not.
                 return redispatch_function(function, types, args, kwargs)
+        if not args and "input" in kwargs:
+            args = (kwargs.pop("input"),)
         if name == "__setitem__":
             function, name = assign_, "assign_"
         if name in ("to", "type_as") and len(args) == 2 and isinstance(args[1], torch.Tensor):

@@ -25,16 +25,20 @@ def rehearse(
     short = {stream.shortest, (stream.shortest + stream.reflected) // 2, stream.reflected - 1}
     if stream.reflected > stream.shortest and not all(map(agrees, short)):
         stream.shortest = stream.reflected
-    unseen = agrees((trials.length + trials.length // 5) | 1)
-    if not (agrees(trials.long) if unseen is None else unseen) or (
-        stream.latency and agrees(stream.shortest) is False
-    ):
+    shortest, unseen = stream.shortest, agrees((trials.length + trials.length // 5) | 1)
+    is_right = agrees(trials.long) if unseen is None else unseen
+    if not is_right or (stream.latency and agrees(shortest) is False):
         raise Error(
             f"{type(model).__name__} cannot stream: chunk by chunk it gives other results than on "
             "the whole signal.",
             "Check that it keeps no state of its own, writes to no view, and treats signals of "
             "all lengths alike.",
         )
+    if not stream.latency and shortest > 1:
+        # With no tail, a signal that is too short for a frame can simply end.
+        stream.shortest = 1
+        if False in (agrees(1), agrees(shortest - 1)):
+            stream.shortest = shortest
 
 
 def _agrees(model: nn.Module, stream: Stream, signal: torch.Tensor) -> bool | None:

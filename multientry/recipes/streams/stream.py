@@ -48,8 +48,8 @@ class Stream(nn.Module):
 
     def flush(self) -> Any:
         chunk = Chunk(self.seen.clone(), None, self.longest)
+        self._check_length()
         if self.latency:
-            self._check_length()
             for stage in self._in_order():
                 if stage.timing.has_tail:
                     stage(chunk)

@@ -129,6 +129,7 @@ def test_a_chunk_too_short_for_a_frame_gives_none_and_the_file_matches_its_build
     builder = recipes.streaming(nn.Conv1d(1, 2, 4, stride=4), chunk=6)
     builder.export().save(tmp_path / "stream.pte")
     session = multientry.load(tmp_path / "stream.pte")
+    assert session.step(torch.ones(1, 1, 2)).shape == session.flush().shape == (1, 2, 0)
     assert session.step(torch.ones(1, 1, 3)).shape == (1, 2, 0)
     assert session.step(torch.ones(1, 1, 6)).shape == (1, 2, 2)
     multientry.verify(builder, tmp_path / "stream.pte")
