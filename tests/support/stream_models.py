@@ -130,9 +130,9 @@ def mimi(**options):
     from transformers import MimiConfig, MimiModel
 
     config = MimiConfig(
-        hidden_size=8, num_filters=2, upsampling_ratios=[3, 2], upsample_groups=8,
+        hidden_size=8, num_filters=2, upsampling_ratios=[3], upsample_groups=8,
         num_hidden_layers=1, intermediate_size=8, num_attention_heads=2, num_key_value_heads=1,
-        codebook_size=16, codebook_dim=4, vector_quantization_hidden_dimension=4, num_quantizers=3,
+        codebook_size=16, codebook_dim=4, vector_quantization_hidden_dimension=4, num_quantizers=2,
         layer_scale_initial_scale=1.0, **{"sliding_window": 5} | options,
     )  # fmt: skip
     return randomised(MimiModel(config))

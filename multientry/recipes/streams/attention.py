@@ -82,11 +82,12 @@ def add_attention(
         args = (Positions(), Positions(past, ahead), total, table, ahead, mask_axes)
         refs[mask] = Ref(mask.shape, mask.dtype, mask_axes[0])
         stages.applied(_banded, (args, {}), refs[mask], timing)
+    # A reshape of the scores names the number of queries, and then that of keys.
+    lengths = Length(), Length(extra=past + ahead)
     for call, arguments in steps:
         refs |= {o: Ref(o.shape, o.dtype, trials.time_axes(o)[0]) for o in call.results}
-        sizes = iter([Length(), Length(extra=past + ahead)])
-        arguments = pytree.tree_map_only((_Input, Operand), refs.__getitem__, arguments)
-        arguments = pytree.tree_map_only(Varying, lambda _, s=sizes: next(s, None), arguments)
+        sizes = dict(zip(leaves_of(Varying, arguments), lengths, strict=False))
+        arguments = pytree.tree_map_only((_Input, Operand, Varying), (refs | sizes).get, arguments)
         stages.add(Apply(replayed(call), arguments, [refs[o] for o in call.results], timing))
     return track_of(refs[result], timing)
 

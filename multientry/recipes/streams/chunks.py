@@ -125,6 +125,12 @@ def filled(arguments: Any, chunk: Chunk, timing: Timing) -> Any:
     return pytree.tree_map(value, arguments)
 
 
+def require(fact: torch.Tensor, message: str) -> None:
+    """The program refuses a call in which the fact does not hold."""
+    holds: Any = fact.item()
+    torch._check(holds, lambda: message)
+
+
 def bounded(number: torch.Tensor, least: int, most: int) -> int:
     """A tensor's value as a size, with the bounds that memory is planned from."""
     if least >= most:

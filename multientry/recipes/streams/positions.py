@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from multientry.recipes.streams.chunks import Positions, Ref
+from multientry.recipes.streams.chunks import Positions, Ref, require
 from multientry.recipes.streams.clocks import Timing, slowest
 from multientry.recipes.streams.recording import Call, Operand
 from multientry.recipes.streams.tracks import Stages, Track
@@ -59,7 +59,7 @@ def _whole_table(call: Call, part: Tensor, axis: int) -> Tensor | None:
 
 def _rows(positions: Tensor, table: Tensor, axis: int) -> Tensor:
     message = f"the model's table of positions ends after {table.shape[axis]}. Call reset first"
-    torch._check((positions[-1] < table.shape[axis]).item(), lambda: message)
+    require(positions[-1] < table.shape[axis], message)
     return table.index_select(axis, positions)
 
 

@@ -7,7 +7,7 @@ from attrs import frozen
 from torch import nn
 
 from multientry.lowering.upstream.pytrees import pytree
-from multientry.recipes.streams.chunks import Chunk, Ref
+from multientry.recipes.streams.chunks import Chunk, Ref, require
 from multientry.recipes.streams.clocks import Timing
 from multientry.recipes.streams.recording import leaves_of
 from multientry.recipes.streams.stages import Stage
@@ -69,11 +69,10 @@ class Stream(nn.Module):
         remedy = "Give step more frames, such as silence, or call reset to drop the signal"
         if self.shortest > 1:
             is_enough = (self.seen == 0) | (self.seen >= self.shortest)
-            message = f"flush needs a signal of at least {self.shortest} frames. {remedy}"
-            torch._check(is_enough.item(), lambda: message)
+            require(is_enough, f"flush needs a signal of at least {self.shortest} frames. {remedy}")
         for first, second in self.equal:
             fits = first.frames(self.seen) == second.frames(self.seen)
-            torch._check(fits.item(), lambda: f"the model takes no signal of this length. {remedy}")
+            require(fits, f"the model takes no signal of this length. {remedy}")
 
 
 def _fresh(output: Output, chunk: Chunk) -> torch.Tensor:

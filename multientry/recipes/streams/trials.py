@@ -61,7 +61,8 @@ class Trials:
         self.length = max(recordings, key=lambda n: sum(c.is_signal for c in recordings[n].calls))
         self.main, self.long = recordings[self.length], self.length + length
         recordings[self.long] = self._required(self.long)
-        self._twins = {self.length: {}} | {n: self._matched(r) for n, r in recordings.items()}
+        order = (self.length, *recordings)
+        self._twins = {n: self._matched(recordings[n]) for n in dict.fromkeys(order)}
 
     def runs(self, length: int) -> bool:
         """Records the model for this length too, unless it rejects it."""

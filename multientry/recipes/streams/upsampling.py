@@ -113,7 +113,7 @@ def _fold(call: Call, shape: Shape, axis: int) -> list[Move] | None:
     is_line = sizes[1 - time] == kernel[1 - time] and not padding[1 - time]
     if axis != len(shape) - 1 or not is_line or dilation != [1, 1]:
         return None
-    rest = (_folded, (kernel, time, stride[time]), {})
+    rest: Any = (_folded, (kernel, time, stride[time]), {})
     return [
         _overlapping(kernel[time], stride[time], shape[axis], rest),
         Move(-padding[time], padding[time] + sizes[time], 0.0),
