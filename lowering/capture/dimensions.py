@@ -10,8 +10,9 @@ from attrs import frozen
 from torch.export import Dim, ShapesCollection
 
 from multientry.lowering.capture.declarations import MethodDeclaration
-from multientry.lowering.capture.trees import flatten, map_leaves
+from multientry.lowering.capture.trees import children_of, flatten, map_leaves
 from multientry.lowering.upstream.symbolic import DerivedDim, DimHint, DimHintType, dims_in
+from multientry.state import limits
 from multientry.state.errors import Error
 
 
@@ -75,17 +76,17 @@ class _Reader:
         self.dimensions: dict[str, Dimension] = {}
 
     def read(self, value: Any, shapes: Any, path: str) -> list[dict[int, Scaled]]:
-        if shapes is None or not isinstance(value, torch.Tensor | tuple | list | dict):
+        children = children_of(value)
+        if shapes is None or (children is None and not isinstance(value, torch.Tensor)):
             return [{} for _ in flatten(value)]
-        entries = dict(enumerate(shapes)) if isinstance(shapes, tuple | list) else shapes
-        keys = value.keys() if isinstance(value, dict) else None
-        if isinstance(value, torch.Tensor):
-            keys = range(-value.dim(), value.dim())  # type: ignore[assignment]
-        keys = range(len(value)) if keys is None else keys  # type: ignore[assignment]
-        if not isinstance(entries, dict) or not all(key in keys for key in entries):  # type: ignore[operator]
+        keys = range(-value.dim(), value.dim()) if children is None else children
+        entries = children_of(shapes) or {}
+        if isinstance(shapes, tuple | list) and children and not isinstance(value, dict):
+            entries = dict(zip([*children, None], shapes, strict=False))
+        if children_of(shapes) is None or not all(key in keys for key in entries):
             raise self.misfit(path, f"{shapes!r} does not have its structure")
-        if not isinstance(value, torch.Tensor):
-            parts = [self.read(value[k], entries.get(k), f"{path}[{k!r}]") for k in keys]  # type: ignore[union-attr]
+        if children is not None:
+            parts = [self.read(x, entries.get(k), f"{path}[{k!r}]") for k, x in children.items()]
             return [sizes for part in parts for sizes in part]
         sizes = {d % value.dim(): self.size(value.shape[d], e, path, d) for d, e in entries.items()}
         return [{dim: size for dim, size in sizes.items() if size is not None}]
@@ -112,6 +113,13 @@ class _Reader:
 
     def scaled(self, dimension: Dimension, path: str, scale: int = 1, shift: int = 0) -> Scaled:
         name, low, high, example = dimension.name, dimension.low, dimension.high, dimension.example
+        if math.inf > high * scale + shift > limits.TENSOR_ELEMENTS:
+            raise Error(
+                f"{name} lets a size of {path} reach {high * scale + shift:,}, and the limit is "
+                f"{limits.TENSOR_ELEMENTS:,}.",
+                "Give it the largest max that calls need, since scratch is planned for that.",
+                method=self.method,
+            )
         if not low <= example <= high:
             raise self.misfit(path, f"{name} is {example} there, outside {low} to {high}")
         if self.dimensions.setdefault(name, dimension) != dimension:

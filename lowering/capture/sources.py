@@ -6,9 +6,11 @@ from collections.abc import Iterable, Mapping
 import torch
 from attrs import frozen
 
+from multientry.lowering.capture.trees import check_tensor
 from multientry.lowering.ir.graph import Value
 from multientry.lowering.ir.strides import extent
 from multientry.lowering.ir.writer import constant
+from multientry.state import limits
 
 
 @frozen(eq=False)
@@ -54,6 +56,8 @@ class Sources:
             self._add_block(names, members, span)
             return
         for name, member in zip(names or [""], members, strict=True):
+            if member.numel() > limits.TENSOR_ELEMENTS:  # An expanded one would take long to copy.
+                check_tensor(member, name or "A tensor")
             source = constant(member.detach().resolve_conj().resolve_neg().contiguous(), (name,))
             self._register(source, _span(member), member)
             self._locations[id(member)] = (member, Location(source, source.data.stride(), 0))  # type: ignore[union-attr]

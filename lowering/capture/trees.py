@@ -1,5 +1,7 @@
 """Nested arguments and results, as specs and as flat lists of leaves."""
 
+import copy
+import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -7,6 +9,7 @@ import torch
 from attrs import evolve
 from executorch.exir.tensor import scalar_type_table
 
+from multientry.lowering.upstream.pytrees import pytree
 from multientry.state import limits
 from multientry.state.errors import Error
 from multientry.state.signature import (
@@ -47,21 +50,21 @@ def describe(
         return NumberSpec("int")
     if isinstance(tree, float | torch.SymFloat):
         return NumberSpec("float")
-    if not isinstance(tree, tuple | list | dict):
+    if (children := children_of(tree)) is None:
         raise Error(
             f"{subject} holds a {type(tree).__name__}, which a file cannot carry.",
-            "Use tensors, numbers, strings and None, in tuples, lists and dicts.",
+            "Use tensors, numbers, strings and None, in tuples, lists, dicts and dataclasses.",
         )
-    items = tuple(describe(item, subject, sizes, depth + 1) for item in _items(tree))
+    items = tuple(describe(item, subject, sizes, depth + 1) for item in children.values())
     if isinstance(tree, dict):
         if not all(isinstance(key, str | int) for key in tree):
             raise Error(f"{subject} holds a dict with keys {list(tree)}.", "Use strings or ints.")
         return GroupSpec("dict", items, tuple(tree))
-    if hasattr(tree, "_fields"):
-        return GroupSpec("namedtuple", items, tuple(tree._fields))
-    if fields := getattr(tree, "__match_args__", ()):  # The result of `max`, `topk` and the like.
-        return GroupSpec("namedtuple", items, fields)
-    return GroupSpec("tuple" if isinstance(tree, tuple) else "list", items)
+    if hasattr(tree, "_fields") or dataclasses.is_dataclass(tree):
+        return GroupSpec("namedtuple", items, tuple(getattr(tree, "_fields", children)))
+    if isinstance(tree, tuple) and hasattr(tree, "__match_args__"):  # As `max` and `topk` return.
+        return GroupSpec("namedtuple", items, tree.__match_args__)
+    return GroupSpec("list" if isinstance(tree, list) else "tuple", items)
 
 
 def check_tensor(tensor: torch.Tensor, subject: str) -> None:
@@ -69,28 +72,48 @@ def check_tensor(tensor: torch.Tensor, subject: str) -> None:
         raise Error(f"{subject} has dtype {tensor.dtype}, which ExecuTorch lacks.", "Use another.")
     if tensor.layout != torch.strided or tensor.device.type != "cpu":
         raise Error(f"{subject} is not a dense tensor on the CPU.", "Use .to_dense() or .cpu().")
+    if isinstance(tensor.numel(), int) and tensor.numel() > limits.TENSOR_ELEMENTS:
+        raise Error(f"{subject} has more than {limits.TENSOR_ELEMENTS:,} elements.", "Split it.")
     if tensor.dim() > limits.TENSOR_RANK:
         raise Error(f"{subject} has more than {limits.TENSOR_RANK} dimensions.", "Merge some.")
 
 
+def children_of(tree: Any) -> dict[Any, Any] | None:
+    """The items of a container, a dataclass or a class that is registered as a pytree."""
+    if isinstance(tree, dict):
+        return dict(tree)
+    if isinstance(tree, tuple | list):
+        return dict(enumerate(tree))
+    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+        return {field.name: getattr(tree, field.name) for field in dataclasses.fields(tree)}
+    if type(tree) in pytree.SUPPORTED_NODES:
+        return dict(enumerate(pytree.tree_leaves(tree, lambda node: node is not tree)))
+    return None
+
+
 def flatten(tree: Any) -> Iterator[Any]:
     """The leaves, in the order of `signature.leaves`."""
-    if isinstance(tree, tuple | list | dict):
-        for item in _items(tree):
-            yield from flatten(item)
-    else:
+    if (children := children_of(tree)) is None:
         yield tree
+    for item in (children or {}).values():
+        yield from flatten(item)
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    if (children := children_of(tree)) is None:
+        return function(tree)
+    items = {key: map_leaves(function, item) for key, item in children.items()}
     if isinstance(tree, dict):
-        return {key: map_leaves(function, item) for key, item in tree.items()}
+        return items
     if isinstance(tree, tuple | list):
-        items = [map_leaves(function, item) for item in tree]
-        if hasattr(tree, "_fields"):
-            return type(tree)(*items)
-        return items if isinstance(tree, list) else tuple(items)
-    return function(tree)
+        plain = list if isinstance(tree, list) else tuple
+        return getattr(type(tree), "_make", plain)(items.values())
+    if not dataclasses.is_dataclass(tree):
+        return pytree.tree_structure(tree, lambda node: node is not tree).unflatten(items.values())
+    new = copy.copy(tree)
+    for name, item in items.items():
+        object.__setattr__(new, name, item)
+    return new
 
 
 def map_specs(spec: Spec, companions: Iterator[Any], function: Callable[[Leaf, Any], Leaf]) -> Spec:
@@ -98,7 +121,3 @@ def map_specs(spec: Spec, companions: Iterator[Any], function: Callable[[Leaf, A
     if isinstance(spec, GroupSpec):
         return evolve(spec, items=tuple(map_specs(i, companions, function) for i in spec.items))
     return function(spec, next(companions))
-
-
-def _items(tree: tuple[Any, ...] | list[Any] | dict[Any, Any]) -> list[Any]:
-    return list(tree.values() if isinstance(tree, dict) else tree)

@@ -350,3 +350,20 @@ def test_another_thread_does_not_notice_an_export():
     sightings = queue.SimpleQueue()
     Twins(module(), step=(step, X))
     assert {sightings.get() for _ in range(sightings.qsize())} == {view()}
+
+
+@pytest.mark.parametrize(
+    "layer", [lambda: nn.GRU(3, 2), lambda: nn.LSTM(3, 2, 2, bidirectional=True, batch_first=True)]
+)
+def test_a_packed_sequence(layer):
+    def step(s, x, lengths):
+        rnn, first = nn.utils.rnn, s.layer.batch_first
+        packed = rnn.pack_padded_sequence(x, lengths, first, enforce_sorted=False)
+        y, s.hidden = s.layer(packed, s.hidden)
+        return y.data, rnn.pad_packed_sequence(y, first), rnn.pad_packed_sequence(y, total_length=5)
+
+    example = (torch.ones(3, 3, 3), torch.tensor([1, 1, 1]))
+    pair = Twins(module(layer=layer(), hidden=None), step=(step, example))
+    for lengths in ([3, 1, 2], [1, 2, 1], [1, 3, 3]):
+        pair.call("step", torch.randn(3, 3, 3), torch.tensor(lengths))
+    pair.refuse("step", torch.ones(3, 3, 3), torch.tensor([1, 0, 2]))

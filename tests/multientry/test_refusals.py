@@ -259,3 +259,16 @@ def test_text_that_shows_a_value_known_only_at_run_time(text):
 def test_a_layer_that_has_no_python_or_no_weights(layer, message):
     with pytest.raises(multientry.Error, match=message):
         multientry.Builder(module(inner=layer()))
+
+
+def test_a_dim_past_the_limit():
+    shapes = ({0: Dim("n", max=2**31)},)
+    assert "the limit is 2,147,483,647" in refusal(
+        takes_one, (torch.ones(4),), dynamic_shapes=shapes
+    )
+
+
+def test_an_oversized_tensor_is_refused_before_it_is_copied():
+    huge = torch.zeros(1).expand(2**40)
+    with pytest.raises(multientry.Error, match="more than 2,147,483,647 elements"):
+        Twins(module(), step=(lambda s, x: x + huge[:1], (torch.ones(1),)))
