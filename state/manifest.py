@@ -86,24 +86,13 @@ class Manifest:
             method.name: (method.signature, method.blocks if self.state == "caller" else ())
             for method in self.methods
         }
-        facts = [self.state, self.blocks, self.buffers, methods]
         # Without Python state, a model keeps the digest that it had in format version 1.
-        return _digest([*facts, self.python] if self.python.buffers else facts)
-
-    def form_digests(self) -> dict[int, str]:
-        """For the number of each form, a digest that the form has in any export of the model."""
-        return {
-            form.number: _digest(sorted(form.items, key=lambda item: item.name))[:16]
-            for form in self.python.forms
-        }
+        python = [self.python.forms] if self.python.buffers else []
+        facts = CONVERTER.unstructure([self.state, self.blocks, self.buffers, methods, *python])
+        return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
 
     def to_json(self) -> str:
         return CONVERTER.dumps(self, separators=(",", ":"))
-
-
-def _digest(facts: object) -> str:
-    text = json.dumps(CONVERTER.unstructure(facts), sort_keys=True)
-    return hashlib.sha256(text.encode()).hexdigest()
 
 
 attrs.resolve_types(GroupSpec)

@@ -36,14 +36,10 @@ def _own_dict(values: Mapping[str, Tensor | Trimmed]) -> dict[str, Tensor | Trim
 
 @frozen(eq=False, repr=False)
 class Snapshot:
-    """Every buffer's value by name, and the digest of the weights that they were computed with.
-
-    If the state has several forms, `form` is the digest of the one that it was in.
-    """
+    """Every buffer's value by name, and the digest of the weights that they were computed with."""
 
     _values: dict[str, Tensor | Trimmed] = field(alias="buffers", converter=_own_dict)
     weights: str
-    _form: str = ""
 
     @property
     def buffers(self) -> Mapping[str, Tensor]:
@@ -71,7 +67,6 @@ class Snapshot:
             "version": str(FORMAT_VERSION),
             "checksum": "0" * _DIGITS,
             "weights": self.weights,
-            "form": self._form,
             "complex": json.dumps(pairs),
             "trimmed": json.dumps(trimmed, separators=(",", ":")),
         }
@@ -94,11 +89,12 @@ def read_snapshot(path: str | os.PathLike[str]) -> Snapshot:
             _check_format(metadata, has_checksum, name)
             parts = {_ORIGINAL.get(key, key): stored.get_tensor(key) for key in stored.keys()}  # noqa: SIM118
         for key in json.loads(metadata["complex"]):
-            parts[key] = torch.view_as_complex(parts[key])
+            # The file aligns data to 8 bytes, and torch crashes on a complex128 that is not at 16.
+            parts[key] = torch.view_as_complex(parts[key].clone())
         values = {key: Trimmed(part, tuple(part.shape)) for key, part in parts.items()}
         for key, entry in json.loads(metadata.get("trimmed", "{}")).items():
             values[key] = _padded(values[key], tuple(entry["shape"]), bytes.fromhex(entry["fill"]))
-        return Snapshot(values, metadata["weights"], metadata.get("form", ""))
+        return Snapshot(values, metadata["weights"])
     except (
         AttributeError,
         KeyError,

@@ -84,7 +84,9 @@ class Partitioners:
             torch.zeros([dims[s].max if s in dims else s for s in value.shape], dtype=value.dtype)
             for value in inputs
         )
-        shapes = tuple(tuple(dims.get(size) for size in value.shape) for value in inputs)
+        shapes = tuple(
+            tuple(dims.get(size, Dim.STATIC) for size in value.shape) for value in inputs
+        )
         exported = torch.export.export(group, example, dynamic_shapes={"tensors": shapes})
         config = EdgeCompileConfig(_check_ir_validity=False, _skip_dim_order=True)
         edge = to_edge_transform_and_lower(
@@ -115,10 +117,21 @@ class _Group(nn.Module):
                 results = [args[0].reshape(_inferred(args[1]))]
             elif node.op is Op.TAKE:
                 results = [_sliced(args[0], node)]
+            elif _has_scalar_operand(node):
+                results = evaluate(node, (args[0], node.args[1].data.item(), *args[2:]))
             else:
                 results = evaluate(node, args)
             data.update(zip(node.results, results, strict=True))
         return tuple(data[output] for output in self.outputs)
+
+
+def _has_scalar_operand(node: Node) -> bool:
+    """Backends' patterns expect a Python number where a model has one, as for a norm's eps."""
+    if node.op not in (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor):
+        return False
+    left, right = node.args[:2]
+    is_scalar = isinstance(right, Value) and right.data is not None and not right.shape
+    return is_scalar and left.dtype == right.dtype == torch.float32
 
 
 def _sliced(x: Tensor, take: Node) -> Tensor:

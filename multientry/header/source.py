@@ -31,10 +31,9 @@ of this object next succeeds, or until the object is destroyed. clone_tensor_ptr
 Arguments are a Tensor or a TensorPtr of any strides, and are borrowed for the call alone.
 One thread at a time may use an object. Its forks may be used on other threads."""
 
-_PYTHON_STATE = f"""\
+_PYTHON_STATE = """\
 The model kept these values in Python. get_state reads the buffer that holds one. A tensor is the \
-start of its buffer in each dimension, and a size that has a name is in the buffer of that name. \
-If the state has several forms, {FORM!r} holds the number of the current one."""
+start of its buffer in each dimension, and a size that has a name is in the buffer of that name."""
 
 
 def header_source(manifest: Manifest, name: str) -> str:
@@ -114,8 +113,11 @@ def _python_state(manifest: Manifest) -> str:
         where = f" in {item.buffer!r}" if item.buffer else ""
         if not all(isinstance(size, int) for size in item.shape):
             where += f", with the sizes {list(item.shape)}"
-        when = "" if forms == "all" else f", if the form is one of {forms}"
+        when = "" if forms == "all" else f", in form {forms}"
         rows.append(f"\n  {item.name!r}: {item_text(item, manifest)}{where}{when}")
+    if len(manifest.python.forms) > 1:
+        numbers = enumerate((form.number for form in manifest.python.forms), 1)
+        rows += (f"\nIn form {position}, {FORM!r} holds {number}." for position, number in numbers)
     return f"\n\n{_PYTHON_STATE}{''.join(rows)}" if rows else ""
 
 

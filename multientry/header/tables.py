@@ -17,14 +17,13 @@ def interface(manifest: Manifest, methods: Sequence[Method], support: str) -> li
         _braced(scalar_type(block.dtype, support), _braced(*block.shape), block.offset)
         for block in manifest.blocks
     )
-    forms = manifest.form_digests()
     return [
         f"{string_literal(manifest.interface())},",
         f"{str(caller_state).lower()},",
         *_table(blocks),
         *_table(map(_buffer, manifest.buffers)),
         *_table(_method(method, caller_state, support) for method in methods),
-        *_table(_braced(number, string_literal(digest)) for number, digest in forms.items()),
+        *_table(str(form.number) for form in manifest.python.forms),
     ]
 
 

@@ -91,8 +91,8 @@ def _show_python_state(console: Console, manifest: Manifest) -> None:
         for item, forms in items_with_forms(manifest)
     ]
     if rows:
-        first, *others = manifest.python.forms
-        forms = f", in {len(others) + 1} forms, starting in form {first.number}" if others else ""
+        count = len(manifest.python.forms)
+        forms = f", in {count} forms, starting in the first" if count > 1 else ""
         _section(console, f"State kept in Python{forms}")
         _table(console, ("attribute", "value", "in forms", "stored in"), rows)
 

@@ -65,8 +65,9 @@ def _check_python_state(manifest: Manifest, buffers: set[str]) -> None:
     named = {item.buffer for item in items if item.kind != "literal"}
     named |= {size for item in items for size in item.shape if isinstance(size, str)}
     _require(buffers >= named.union(manifest.python.buffers), "its Python state lacks a buffer")
-    shapes = [buffer.shape for buffer in manifest.buffers if buffer.name == FORM]
-    _require(all(math.prod(shape) == 1 for shape in shapes), f"{FORM} is not one number")
+    for buffer in manifest.buffers:
+        is_number = not buffer.shape and manifest.blocks[buffer.block].dtype == "int64"
+        _require(is_number or buffer.name != FORM, f"{FORM} is not one number")
 
 
 def _check_method(method: Method, buffers: set[str], blocks: int) -> None:

@@ -87,12 +87,12 @@ def item_buffers(item: Item) -> list[str]:
 
 
 def items_with_forms(manifest: Manifest) -> list[tuple[Item, str]]:
-    """Each distinct item of Python state, with the numbers of the forms that have it."""
+    """Each distinct item of Python state, with the forms that have it, counted from 1."""
     # The text is part of the key because True, 1 and 1.0 are equal.
     found: dict[tuple[Item, str], list[int]] = {}
-    for form in manifest.python.forms:
+    for position, form in enumerate(manifest.python.forms, 1):
         for item in form.items:
-            found.setdefault((item, repr(item.value)), []).append(form.number)
+            found.setdefault((item, repr(item.value)), []).append(position)
     count = len(manifest.python.forms)
     rows = [
         (item, "all" if len(numbers) == count else ", ".join(map(str, numbers)))

@@ -26,11 +26,9 @@ _LISTED = 20
 
 
 def take_snapshot(manifest: Manifest, blocks: Blocks) -> Snapshot:
-    views = _views(manifest.buffers, blocks)
-    values = {name: trim(view) for name, view in views.items()}
+    values = {name: trim(view) for name, view in _views(manifest.buffers, blocks).items()}
     copies = {name: evolve(value, part=copied(value.part)) for name, value in values.items()}
-    form = manifest.form_digests().get(int(views[FORM]), "") if FORM in views else ""
-    return Snapshot(copies, manifest.weights, form)
+    return Snapshot(copies, manifest.weights)
 
 
 def copy_blocks(sources: Blocks, targets: Blocks) -> None:
@@ -48,13 +46,10 @@ def restore_snapshot(
         f"{name} shares memory with another buffer here, but their values differ"
         for name in _conflicts(manifest.buffers, blocks, values)
     ]
-    if not differences and snapshot._form and FORM in views:
-        # Another export of the model may have found the forms in another order.
-        numbers = [n for n, digest in manifest.form_digests().items() if digest == snapshot._form]
-        if not numbers:
-            differences = ["its Python attributes are in a form that no method here gives them"]
-        elif int(values[FORM].part) not in numbers:
-            values[FORM] = trim(torch.full_like(views[FORM], numbers[0]))
+    # A form has the same number in every export, but one with other methods may lack that form.
+    forms = {form.number for form in manifest.python.forms}
+    if not differences and FORM in views and int(values[FORM].part) not in forms:
+        differences = ["its Python attributes are in a form that no method here gives them"]
     if differences:
         if len(differences) > _LISTED:
             differences[_LISTED:] = [f"and {len(differences) - _LISTED} more"]

@@ -35,17 +35,21 @@ class Tape(nn.Module):
         into.copy_(self.rows[0])
 
 
-def main():
-    folder = Path(__file__).parent / f"version_{FORMAT_VERSION}"
-    folder.mkdir(exist_ok=True)
+def tape_builder():
     model = Tape()
     builder = multientry.Builder(model)
     builder.method(model.append, example=(PROMPT,), dynamic_shapes={"x": {0: Dim("n", max=4)}})
     builder.method(model.read, example=(torch.zeros(2),))
     builder.constant("name", "tape")
     builder.reset()
+    return builder
+
+
+def main():
+    folder = Path(__file__).parent / f"version_{FORMAT_VERSION}"
+    folder.mkdir(exist_ok=True)
     for state in ("shared", "caller"):
-        builder.export(state=state).save(folder / f"{state}.pte")
+        tape_builder().export(state=state).save(folder / f"{state}.pte")
     session = multientry.load(folder / "shared.pte")
     session.append(PROMPT)
     session.snapshot().save(folder / "prompt.safetensors")

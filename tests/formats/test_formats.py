@@ -2,7 +2,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from make import PROMPT, Tape
+from executorch.runtime import Runtime
+from make import PROMPT, Tape, tape_builder
 from torch.testing import assert_close
 
 import multientry
@@ -31,6 +32,15 @@ def test_files_of_every_format_version_give_eagers_numbers(version, state):
 
     session.reset()
     assert_close(dict(session.state), dict(Tape().named_buffers()))
+
+
+@pytest.mark.parametrize("state", ["shared", "caller"])
+def test_a_header_of_version_1_fits_a_new_export(state, tmp_path):
+    tape_builder().export(state=state).save(tmp_path / "new.pte")
+    paths = tmp_path / "new.pte", Path(__file__).parent / "version_1" / f"{state}.pte"
+    programs = [Runtime.get().load_program(path) for path in paths]
+    new, old = (program.load_method("multientry_interface").execute([]) for program in programs)
+    assert new == old
 
 
 def test_a_new_export_takes_an_old_snapshot_of_the_same_weights(tmp_path):

@@ -1,5 +1,7 @@
 """No delegate freezes or owns state, whoever's partitioner made it."""
 
+import importlib.metadata
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,6 +11,7 @@ from torch.export import Dim
 from twins import Twins, module
 
 import multientry
+from multientry.inspection.report import examine
 
 BACKENDS = [pytest.param("xnnpack"), pytest.param([XnnpackPartitioner()], id="partitioner")]
 
@@ -113,3 +116,29 @@ def test_a_block_of_a_mobile_net_is_one_delegate_with_its_norms_folded(size):
     x[0, 0, 1, 1] = torch.nan
     pair.call("step", x)
     assert pair.cost("step").kernel_operators == 0
+
+
+def normed_attention(s, x):
+    x = x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-5) * s.gain
+    return F.scaled_dot_product_attention(x / 3, s.keys, s.keys - 0.5)
+
+
+def test_numbers_reach_a_partitioner_with_their_values():
+    model = module(gain=torch.randn(8), keys=torch.randn(1, 2, 6, 8))
+    pair = Twins(model, [XnnpackPartitioner()], step=(normed_attention, (torch.ones(1, 2, 3, 8),)))
+    pair.call("step", torch.randn(1, 2, 3, 8) / 300)
+
+
+def test_attention_after_a_norm_exports_for_vulkan(tmp_path):
+    """The wheel has no Vulkan runtime, so this checks only what the file holds."""
+    from executorch.backends.vulkan.partitioner.vulkan_partitioner import VulkanPartitioner
+
+    builder = multientry.Builder(module(gain=torch.randn(8), keys=torch.randn(1, 2, 6, 8)))
+    builder.method(normed_attention, example=(torch.ones(1, 2, 3, 8),))
+    builder.export([VulkanPartitioner()]).save(tmp_path / "a.pte")
+    facts = examine(tmp_path / "a.pte").facts()
+    assert facts["methods"][0]["delegates"].keys() == {"VulkanBackend"}
+    assert not {"aten::bmm", "aten::_softmax"} & facts["methods"][0]["kernels"].keys()
+    assert facts["runtime"] == importlib.metadata.version("executorch").partition("+")[0]
+    with pytest.raises(multientry.Error, match="needs the backend VulkanBackend"):
+        multientry.load(tmp_path / "a.pte")

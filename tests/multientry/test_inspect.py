@@ -3,6 +3,7 @@
 import json
 import math
 import random
+import re
 import unicodedata
 from xml.etree import ElementTree
 
@@ -10,6 +11,7 @@ import numpy
 import pytest
 import torch
 from commands import command, refusal
+from cpp_programs import Remembering
 from editing import Draft, move, offset, sealed
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.exir import ExecutorchBackendConfig, to_edge_transform_and_lower
@@ -119,6 +121,17 @@ def test_a_file_that_fails_the_audit_is_shown_and_exits_1(log, tmp_path):
     assert "Audit: failed" in done.out
     assert "bad.pte fails the audit. In recall" in done.err and "written over rows" in done.err
     assert facts_of(tmp_path / "bad.pte")["audit"]["findings"][0]["rule"] == "scratch over state"
+
+
+def test_python_state_is_shown_by_the_models_names(tmp_path):
+    Remembering().builder().export("portable").save(tmp_path / "a.pte")
+    section = command("inspect", tmp_path / "a.pte").out.split("State kept in Python, in 2 forms")[
+        1
+    ]
+    rows = [re.split(r"\s{2,}", line.strip())[:3] for line in section.split("\n\n")[0].split("\n")]
+    assert ["hidden", "None", "1"] in rows and ["hidden", "float32[3]", "2"] in rows
+    assert ["count", "int", "2"] in rows
+    assert "float32[0..200, 3]" in [row[1] for row in rows if "row é" in row[0]]
 
 
 def test_a_damaged_weight_is_one_line(log, tmp_path):

@@ -135,6 +135,12 @@ def test_trimming_keeps_every_bit(tmp_path, rest, odd):
     assert torch.equal(found.view(torch.int32), values.view(torch.int32))
 
 
+@pytest.mark.parametrize("padding", [0, 8])
+def test_a_complex_buffer_is_aligned_wherever_the_file_has_it(tmp_path, padding):
+    Snapshot({"phase": torch.ones(3, dtype=torch.complex128)}, "a" * padding).save(tmp_path / "a")
+    assert read_snapshot(tmp_path / "a").buffers["phase"].data_ptr() % 16 == 0
+
+
 def test_a_file_cut_off_anywhere_is_refused(path):
     for size in reversed(range(1, path.stat().st_size)):
         os.truncate(path, size)

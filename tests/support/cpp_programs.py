@@ -177,6 +177,25 @@ class Cache(nn.Module):
         return self
 
 
+class Remembering(nn.Module):
+    """State in Python: an attribute that starts as None, a number and a tensor that grows."""
+
+    def __init__(self):
+        super().__init__()
+        self.hidden, self.count, self.seen = None, 0, {"row é": torch.zeros(0, 3)}
+
+    def step(self, x):
+        self.hidden = x if self.hidden is None else self.hidden / 2 + x
+        self.count += 1
+        self.seen["row é"] = torch.cat([self.seen["row é"], x[None]])
+        return self.hidden * self.count + self.seen["row é"].sum(0)
+
+    def builder(self):
+        builder = multientry.Builder(self, max_length=200)
+        builder.method(self.step, example=(ramp(3),))
+        return builder
+
+
 def resident_bytes():
     return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
 

@@ -45,8 +45,8 @@ struct Interface {
   std::vector<Buffer> buffers;
   // The first two are reset_state and multientry_ready.
   std::vector<Method> methods;
-  // If the state has several forms: for the number of each, its digest.
-  std::map<std::int64_t, std::string> forms;
+  // The numbers that the buffer multientry_form may hold.
+  Integers forms;
 };
 
 // `dimensions` holds the dynamic dimensions that earlier arguments settled.

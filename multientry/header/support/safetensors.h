@@ -47,7 +47,7 @@ class SnapshotReader {
       }
       if (!status.ok()) return status;
     }
-    return state.renumber_form(metadata["form"].text, values);
+    return {};
   }
 
  private:
@@ -196,9 +196,9 @@ inline Status write_snapshot(const std::string& path, const State& state,
   std::string before = std::string(8, '\0') +
                        R"({"__metadata__":{"format":"multientry.snapshot","version":"2",)" +
                        std::string(checksum_key);
-  std::string after = "\",\"weights\":" + json_of(weights) + ",\"form\":" + json_of(state.form()) +
-                      ",\"complex\":" + json_of("[" + pairs + "]") + ",\"trimmed\":" +
-                      json_of("{" + trimmed + "}") + "}" + entries + "}";
+  std::string after = "\",\"weights\":" + json_of(weights) +
+                      ",\"complex\":" + json_of("[" + pairs + "]") +
+                      ",\"trimmed\":" + json_of("{" + trimmed + "}") + "}" + entries + "}";
   while ((before.size() + after.size()) % 8 != 0) after += ' ';
   // The 8 bytes of the length itself count here for the 8 digits of the checksum.
   const std::uint64_t length = before.size() + after.size();

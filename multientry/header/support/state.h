@@ -53,29 +53,6 @@ class State {
     return found;
   }
 
-  // The digest of the form that the state is in, or nothing if it has only one.
-  std::string form() const {
-    const Buffer* buffer = find(form_buffer);
-    return buffer == nullptr ? std::string() : form_of(view(*buffer));
-  }
-
-  // Another export of the model may have found the forms in another order.
-  Status renumber_form(const std::string& digest, Snapshot& values) const {
-    const auto value = values.find(form_buffer);
-    if (digest.empty() || value == values.end()) return {};
-    if (Status status = check(form_buffer, value->second); !status.ok()) return status;
-    const View number = view_of(*value->second);
-    if (form_of(number) == digest) return {};
-    for (const auto& [ours, known] : interface_->forms) {
-      if (known != digest) continue;
-      std::memcpy(number.data, &ours, (std::min)(number.item_size(), sizeof ours));
-      return {};
-    }
-    return {Error::InvalidArgument,
-            "The snapshot's Python attributes are in a form that no method of this program gives "
-            "them. Use a snapshot of this program."};
-  }
-
   Status check(std::string_view name, ScalarType dtype, const Integers& shape) const {
     const Buffer* buffer = find(name);
     if (buffer == nullptr) return unknown(name);
@@ -102,15 +79,6 @@ class State {
 
  private:
   using Write = std::pair<const Buffer*, View>;
-
-  static constexpr const char* form_buffer = "multientry_form";
-
-  std::string form_of(const View& number) const {
-    std::int64_t value = 0;
-    std::memcpy(&value, number.data, (std::min)(number.item_size(), sizeof value));
-    const auto found = interface_->forms.find(value);
-    return found == interface_->forms.end() ? std::string() : found->second;
-  }
 
   // Writes that may land on each other are first tried on a spare block.
   Status write(const std::vector<Write>& writes) {
@@ -155,7 +123,14 @@ class State {
   Status check(std::string_view name, TensorRef value) const {
     if (value.get() == nullptr) return find(name) ? unfit(*find(name), "no tensor") : unknown(name);
     const View given = view_of(*value.get());
-    return check(name, given.dtype, given.shape);
+    const Status status = check(name, given.dtype, given.shape);
+    if (!status.ok() || name != "multientry_form") return status;
+    std::int64_t form = 0;
+    std::memcpy(&form, given.data, sizeof form);
+    if (std::count(interface_->forms.begin(), interface_->forms.end(), form) > 0) return {};
+    return {Error::InvalidArgument,
+            "No method of this program gives its Python attributes the form " +
+                std::to_string(form) + ". Use a snapshot of this program."};
   }
 
   View view(const Buffer& buffer) const { return view(buffer, block(buffer.block)); }

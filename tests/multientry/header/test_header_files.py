@@ -1,11 +1,13 @@
 """The generated class checks files, trades snapshots with Python, and sets the threads."""
 
+import ast
 import random
+import re
 
 import pytest
 import torch
 from cpp_apps import assert_shown, shown
-from cpp_programs import AWKWARD_TEXT, Cache, Heavy
+from cpp_programs import AWKWARD_TEXT, Cache, Heavy, Remembering, ramp
 from safetensors.torch import load_file
 from session_programs import assert_state_is
 
@@ -71,6 +73,34 @@ def test_an_awkward_name_survives_a_snapshot(apps, files, tmp_path):
     session.reset_state()
     session.restore(tmp_path / "saved.again")
     assert session.state[AWKWARD_TEXT] == 1
+
+
+def test_python_state_travels_and_the_header_says_where_it_is(apps, files, tmp_path):
+    session, model = multientry.load(files / "remembering.pte"), Remembering()
+    for side in (session, model, session, model):
+        side.step(ramp(3, start=4))
+    session.snapshot().save(path := tmp_path / "saved")
+    comments = (files / "remembering.h").read_text().replace("\n//   ", " ")
+    count = re.search(r"'count': int in '(.*?)'", comments)[1]
+    hidden = re.search(r"'hidden': float32\[3\] in '(.*?)'", comments)[1]
+    rows = re.search(r"float32\[0..200, 3\] in .*?, with the sizes \[(.*?), 3\]", comments)[1]
+    names = count, hidden, ast.literal_eval(rows)
+    values = shown(apps / "files", "remember", files / "remembering.pte", path, *names)
+    expected = {"restore": [OK], "step": [model.step(ramp(3))], "get": [3, model.hidden, 3]}
+    assert_shown(values, expected)
+    session.restore(path)
+    torch.testing.assert_close(session.step(ramp(3)), model.step(ramp(3)))
+
+
+def test_a_snapshot_in_an_unknown_form_is_refused_by_both(apps, files, tmp_path):
+    session = multientry.load(files / "remembering.pte")
+    snapshot = session.snapshot()
+    snapshot.buffers["multientry_form"].add_(1)
+    snapshot.save(path := tmp_path / "saved")
+    with pytest.raises(multientry.Error, match="in a form that no method here gives them"):
+        session.restore(path)
+    values = shown(apps / "files", "remember", files / "remembering.pte", path)
+    assert_shown(values, {"restore": [INVALID_ARGUMENT], "step": [Remembering().step(ramp(3))]})
 
 
 def test_snapshots_and_forks_take_memory_only_for_what_is_filled(apps, files):

@@ -3,6 +3,7 @@
 #include "awkward.h"
 #include "cache.h"
 #include "heavy.h"
+#include "remembering.h"
 
 #include <executorch/extension/data_loader/file_data_loader.h>
 
@@ -42,6 +43,17 @@ void relay(const std::string& program, const Paths& paths) {
   for (std::size_t at = 1; at < paths.size(); ++at) show("save", fork->snapshot(paths[at]));
 }
 
+// `arguments` holds a snapshot to start from, and then the buffers to show.
+void remember(const std::string& program, const Paths& arguments) {
+  auto model = Remembering::load(program);
+  const auto x = executorch::extension::make_tensor_ptr({0.0f, 1.0f, 2.0f});
+  show("restore", model->restore(arguments[0]));
+  auto fork = model->fork();
+  show("step", fork->step(x));
+  for (std::size_t at = 1; at < arguments.size(); ++at) show("get", fork->get_state(arguments[at]));
+  fork->snapshot(arguments[0]);
+}
+
 long resident_bytes() {
   long size = 0, resident = 0;
   std::ifstream("/proc/self/statm") >> size >> resident;
@@ -79,6 +91,7 @@ int main(int argc, char** argv) {
   if (scenario == "restore") restore_each<Cache>(program, paths);
   if (scenario == "restore awkward") restore_each<Awkward>(program, paths);
   if (scenario == "relay") relay(program, paths);
+  if (scenario == "remember") remember(program, paths);
   if (scenario == "memory") memory(program);
   if (scenario == "threads") threads(program);
 }
