@@ -126,6 +126,9 @@ class Exploration:
         if suspects - model.variables.pinned:
             model.variables.pinned |= suspects
             raise Restart
+        if any(model.is_stacked.values()):
+            model.is_stacked = dict.fromkeys(model.is_stacked, False)
+            raise Restart
         sizes = [u.position for u in form.unknowns if u.position.tensor]
         if untried := [size for size in sizes if size.name not in model.capacities]:
             for size in untried:

@@ -25,7 +25,7 @@ from multientry.state.errors import Error
 
 _OURS = (Error, GuardOnDataDependentSymNode, StaleMemory, NameError, RecursionError, MemoryError)
 # Python's own errors name the types that they met, and eager has none of these.
-_STAND_INS = re.compile(r"\b(Sym(Int|Float|Bool)|Flag|Lost|VaryingText)\b")
+_STAND_INS = re.compile(r"\b(Sym(Int|Float|Bool)|Flag|Lost|Stack|VaryingText)\b")
 # Fake tensors and real ones do not always pick the same one of these.
 _REJECTIONS = (RuntimeError, IndexError, ValueError, AssertionError)
 _LARGEST_TRIAL = 2**26
@@ -76,5 +76,5 @@ def is_eagers(error: Exception) -> bool:
     is_rejection = is_users_module(module) or module.startswith(("torch.nn", "torch.optim"))
     # `torch._check` raises from the top of its package, as do the methods of symbolic numbers.
     is_rejection |= module == "torch" and isinstance(error, RuntimeError)
-    is_rejection |= module.endswith(".stand_ins")
+    is_rejection |= module.endswith((".stand_ins", ".stacking"))
     return is_rejection and ("NoneType" in str(error) or not _STAND_INS.search(str(error)))

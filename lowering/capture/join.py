@@ -13,8 +13,8 @@ from multientry.lowering.capture.dimensions import Dimension, Scaled
 from multientry.lowering.capture.inlining import Inliner
 from multientry.lowering.capture.method import CapturedMethod
 from multientry.lowering.capture.python.forms import Form
-from multientry.lowering.capture.python.merging import DTYPES
 from multientry.lowering.capture.python.paths import Fork, Path, outcomes_of
+from multientry.lowering.capture.python.structure import DTYPES
 from multientry.lowering.capture.storage import FORM, Storage
 from multientry.lowering.capture.trace import Box, Ending, Trace
 from multientry.lowering.capture.trees import map_specs

@@ -35,6 +35,8 @@ class Model:
         # By name: the greatest value of each size of state, and the containers that never stop.
         self.capacities: dict[str, int] = {}
         self.endless: set[str] = set()
+        # By name: whether a long list is kept as one tensor, once that has been tried.
+        self.is_stacked: dict[str, bool] = {}
         self._slots: dict[str, Value] = {}
         self.bound = declarations.bound
         self.longest = declarations.bounds.get("*")

@@ -248,6 +248,26 @@ def test_a_transducer_emits_until_blank(backend):
     assert len({len(pair.call("step", torch.randn(3, 4))) for _ in range(8)}) > 2
 
 
+def emits_into_a_list(s, frames):
+    tokens = []
+    for frame in frames:
+        emitted = 0
+        while emitted < 3:
+            token = int(s.joint(frame + s.hidden).argmax())
+            if token == 0:
+                break
+            tokens.append(token)
+            s.hidden, emitted = s.table[token] - s.hidden, emitted + 1
+    return torch.tensor(tokens, dtype=torch.long)
+
+
+@pytest.mark.parametrize("max_length", [None, 16])
+def test_a_transducer_appends_to_a_list(max_length):
+    model = module(joint=nn.Linear(4, 3), hidden=torch.zeros(4), table=torch.randn(3, 4))
+    pair = Twins(model, max_length=max_length, step=(emits_into_a_list, (torch.ones(5, 4),)))
+    assert len({len(pair.call("step", torch.randn(5, 4))) for _ in range(8)}) > 2
+
+
 def mean_by_len(s, x):
     return x.sum(0) / len(x) * math.pow(len(x), 2)
 
@@ -298,23 +318,23 @@ def test_a_path_on_which_eager_raises_is_refused_and_writes_nothing():
 
 
 def test_paths_past_the_limit_and_the_remedy():
-    def appends(s, x):
-        kept = [x[0]]
+    def keeps_text(s, x):
+        name = "kept"
         for each in x:
             if each > 0:
-                kept.append(each)
-        return torch.stack(kept).sum()
+                name += "+"
+        return x * len(name)
 
-    def writes(s, x):
-        kept = torch.zeros_like(x)
-        for index, each in enumerate(x):
+    def counts(s, x):
+        count = 4
+        for each in x:
             if each > 0:
-                kept[index] = each
-        return kept.sum()
+                count += 1
+        return x * count
 
-    with pytest.raises(multientry.Error, match=r"more than 128 paths(.|\n)*write into a tensor"):
-        Twins(module(), step=(appends, (torch.ones(8),)))
-    Twins(module(), step=(writes, (torch.ones(8),))).call("step", torch.randn(8))
+    with pytest.raises(multientry.Error, match=r"more than 128 paths(.|\n)*a number or a tensor"):
+        Twins(module(), step=(keeps_text, (torch.ones(8),)))
+    Twins(module(), step=(counts, (torch.ones(8),))).call("step", torch.randn(8))
 
 
 def test_code_without_source_may_branch():

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.export import Dim
-from twins import BACKENDS, Twins, module
+from twins import BACKENDS, Twins, assert_same, module
 
 import multientry
 
@@ -287,6 +287,48 @@ def test_a_snapshot_and_a_fork_keep_the_form(state, tmp_path):
     assert torch.equal(other.step(2 * x), expected) and torch.equal(fork.step(2 * x), expected)
     other.restore(empty)
     assert dict(other.state) == {"keys": None}
+
+
+def averages(s, x):
+    s.recent.append(x * 2)
+    return torch.stack(list(s.recent)).mean(0) - s.recent[0] + len(s.recent)
+
+
+def keeps_errors(s, x):
+    s.items.append(x.sum().item())
+    if len(s.items) > 300:
+        s.items.pop(0)
+    return sum(s.items) / len(s.items), torch.tensor(s.items)
+
+
+def rebinds(s, x):
+    s.items = (s.items + [x[None] + 1])[-12:]  # noqa: RUF005
+    return torch.cat(s.items, 1)
+
+
+def weighs_each_item(s, x):
+    s.items.append(x * 2)
+    s.items = s.items[-10:]
+    return sum(index * item for index, item in enumerate(s.items))
+
+
+def inserts_at_the_front(s, x):
+    s.items.insert(0, x * 2)
+    del s.items[10:]
+    return s.items[-1]
+
+
+@pytest.mark.parametrize(
+    "step", [averages, keeps_errors, rebinds, weighs_each_item, inserts_at_the_front]
+)
+def test_a_long_list(step):
+    pair = Twins(module(recent=deque(maxlen=300), items=[]), step=(step, X))
+    for number in range(310):
+        x = torch.randn(4)
+        assert_same(pair.session.step(x), pair.functions["step"](x))
+        if number % 100 == 5:
+            pair.assert_same_state()
+    multientry.verify(pair.builder, pair.path, sequences=1, length=12)
 
 
 def test_a_session_sets_python_state():

@@ -130,6 +130,10 @@ def assert_same_state(session, eager, initial, notes=(), **tolerance):
     """The session has eager's values, and has every value that eager has changed."""
     now = values_in(eager)
     for name, value in session.state.items():
+        if name not in now:  # A long list shows as one tensor.
+            items = [now.pop(key) for key in list(now) if key.rpartition(".")[0] == name]
+            items = [torch.as_tensor(item, dtype=value.dtype) for item in items]
+            now[name] = torch.stack(items) if items else value[:0]
         if tolerance and torch.is_tensor(value):
             torch.testing.assert_close(value, now[name], equal_nan=True, **tolerance)
         else:

@@ -13,8 +13,7 @@ import torch
 from attrs import frozen
 
 from multientry.lowering.capture.python.attributes import Place
-from multientry.lowering.capture.python.merging import DTYPES
-from multientry.lowering.capture.python.structure import Kind, Pieces, kind_of
+from multientry.lowering.capture.python.structure import DTYPES, Kind, Pieces, kind_of
 from multientry.lowering.ir.sizes import Number, plain
 
 

@@ -1,12 +1,17 @@
 """Putting a form on the model before a trace, and reading the state that the trace leaves."""
 
+import math
+from collections import deque
 from typing import Any
 
 from attrs import evolve
 from torch import Tensor
 
+from multientry.lowering.capture.python import containers
+from multientry.lowering.capture.python.attributes import Attributes, Holder
 from multientry.lowering.capture.python.forms import Form, Slot, State, Unknown
-from multientry.lowering.capture.python.structure import Kept, kept, put_together
+from multientry.lowering.capture.python.stacking import LONGEST_UNSTACKED, as_stack
+from multientry.lowering.capture.python.structure import Kept, Pieces, kept, put_together
 from multientry.lowering.capture.python.variables import Restart
 from multientry.lowering.capture.recorder import Memory, Recorder
 from multientry.lowering.capture.subject import Model
@@ -50,7 +55,9 @@ class Loaded:
 
     def state_now(self) -> State:
         model = self._model
+        self._stack_lists()
         state = State(tuple(model.variables.places), model.variables.pieces(self._as_constant))
+        self._find_long_lists(state)
         before = self.form.example.pieces.lengths
         for name, length in state.pieces.lengths.items():
             if length > before.get(name, length):
@@ -113,6 +120,37 @@ class Loaded:
             self._recorder.writer.add(evolve(node, args=args, results=results))
         return self._recorder.tensor(renamed.get(value.result, value.result))
 
+    def _find_long_lists(self, state: State) -> None:
+        def long_lists(pieces: Pieces) -> set[str]:
+            names = (name.rpartition(".") for name, _ in pieces.numbers + pieces.tensors)
+            return {
+                f"{own}.{last}"
+                for own, _, last in names
+                if last.isdecimal() and int(last) >= LONGEST_UNSTACKED
+            }
+
+        model, new = self._model, long_lists(state.pieces) - long_lists(self.form.example.pieces)
+        grown = {name.rpartition(".")[0] for name in new} - model.is_stacked.keys()
+        for name in grown & {name.rpartition(".")[0] for name, _ in self._leaves_before()}:
+            model.is_stacked[name] = (model.bound(name) or math.inf) > LONGEST_UNSTACKED
+            if model.is_stacked[name]:
+                # A stack takes the list's place, so that place is the variable.
+                holders = _lists(model.attributes, name)
+                model.variables._add(holder.place for holder in holders if holder.place)
+                raise Restart
+
+    def _leaves_before(self) -> list[tuple[str, Any]]:
+        return self.form.example.pieces.numbers + self.form.example.pieces.tensors
+
+    def _stack_lists(self) -> None:
+        model = self._model
+        if names := [name for name, is_stacked in model.is_stacked.items() if is_stacked]:
+            now = Attributes(model.module, model.attributes.functions)
+            for holder in (holder for name in names for holder in _lists(now, name)):
+                stack = as_stack(self._recorder, holder.container)
+                if stack is not None and holder.place:
+                    containers.put(holder.place[0].container, holder.place[1], stack)
+
     def _check_length(self, name: str, length: int) -> None:
         """A container gets some room to show that the code bounds it, before `max_length` does."""
         model, bound = self._model, self._model.bound(name)
@@ -123,6 +161,17 @@ class Loaded:
                 raise unbounded(name)
             model.endless.add(name)
             raise Restart
+
+
+def _lists(attributes: Attributes, name: str) -> list[Holder]:
+    """The list of this name, unless it has a second name or lies in a tuple."""
+    return [
+        holder
+        for holder in attributes.holders
+        if holder.prefix == f"{name}." and type(holder.container) in (list, deque)
+        if attributes.met[id(holder.container)] == 1 and holder.place
+        if not isinstance(holder.place[0].container, tuple)
+    ]
 
 
 def unbounded(name: str) -> Error:

@@ -16,7 +16,9 @@ from multientry.lowering.capture.python.attributes import Attributes, Holder, Pl
 from multientry.lowering.capture.python.caches import Caches
 from multientry.lowering.capture.python.containers import ABSENT
 from multientry.lowering.capture.python.paths import Fork, Path, Paths, TooManyPaths
+from multientry.lowering.capture.python.stacking import Stack, as_stack
 from multientry.lowering.capture.python.structure import (
+    DTYPES,
     Kept,
     Lost,
     Pieces,
@@ -29,8 +31,6 @@ from multientry.lowering.capture.python.syntax import Region
 from multientry.lowering.capture.recorder import Checkpoint, Memory, Recorder, StaleMemory
 from multientry.lowering.ir.graph import Body, Node, Value
 from multientry.lowering.ir.sizes import interval, plain
-
-DTYPES = {"bool": torch.bool, "int": torch.int64, "float": torch.float64}
 
 
 class Unmergeable(Exception):
@@ -130,10 +130,10 @@ class Merger:
             blocks.append(block)
         if any(end.checkpoint.repointed.keys() != start.repointed.keys() for end in ends):
             raise Unmergeable
+        self._stack_lists(blocks, ends)
         before = {p: p[0].before.get(p[1], ABSENT) for end in ends for p in end.outcome.edits}
-        keys, sides = self.alike(
-            *(before | e.outcome.edits | {None: e.outcome.result} for e in ends)
-        )
+        both = (before | end.outcome.edits | {None: end.outcome.result} for end in ends)
+        keys, sides = self.alike(*both)
         local = set(recorder.made[self.first_local :])
         memories = [
             m for m in ends[0].checkpoint.versions | ends[1].checkpoint.versions if m not in local
@@ -167,6 +167,27 @@ class Merger:
         )
         outcome = Outcome(built[None], {place: built.get(place, ABSENT) for place in before})
         return Path(outcome, recorder.checkpoint())
+
+    def _stack_lists(self, blocks: list[list[Node]], ends: list[Path]) -> None:
+        """A local list that the two sides leave at different lengths becomes a stack."""
+        recorder = self.recorder
+        for holder in self.scope.holders:
+            place = holder.place
+            if type(holder.container) is not list or not place or not _is_local(place):
+                continue
+            lists = [end.outcome.edits.get(place, _items(holder, end)) for end in ends]
+            lengths = {len(each) if type(each) is list else None for each in lists}
+            if len(lengths) == 1 or self.scope.met[id(holder.container)] > 1:
+                continue
+            for index in sorted((0, 1), key=lambda i: type(lists[i]) is list and not lists[i]):
+                recorder.resume(ends[index].checkpoint)
+                with recorder.writer.block() as more:
+                    stack = lists[index] = _as_stack(recorder, lists[index], lists[1 - index])
+                blocks[index].extend(more)
+                edits = {p: x for p, x in ends[index].outcome.edits.items() if p[0] is not holder}
+                outcome = Outcome(ends[index].outcome.result, edits | {place: stack})
+                ends[index] = Path(outcome, recorder.checkpoint())
+            self.doubts.add(Exception)
 
     def _cond(self, condition: Any, blocks: list[list[Node]], pairs: list[Any]) -> list[Value]:
         symbols = self.recorder.symbols
@@ -227,6 +248,22 @@ def assign(edits: dict[Place, Any]) -> None:
         by_holder[holder][key] = value
     for holder, changes in by_holder.items():
         containers.update(holder.container, changes)
+
+
+def _items(holder: Holder, end: Path) -> list[Any]:
+    edits = {key: value for (own, key), value in end.outcome.edits.items() if own is holder}
+    return [item for _, item in sorted((holder.before | edits).items()) if item is not ABSENT]
+
+
+def _as_stack(recorder: Recorder, items: Any, other: Any) -> Stack:
+    """An empty list takes its kind of item from the other side."""
+    if type(items) is list and not items and isinstance(other, Stack):
+        empty = recorder.writer.full((0, *other.value.shape[1:]), 0, other.value.dtype)
+        return type(other)(value=recorder.tensor(empty))
+    stack = items if isinstance(items, Stack) else as_stack(recorder, items)
+    if stack is None:
+        raise Unmergeable
+    return stack
 
 
 def _differ(one: Any, other: Any) -> bool:

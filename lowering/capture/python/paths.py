@@ -173,6 +173,6 @@ def _too_many(line: str) -> Refusal:
         f"takes more than {limits.PATHS} paths through its branches on run-time values, or more "
         f"than {_DEEPEST} such branches in a row, and they cannot be merged.",
         "Have both sides of a branch, and each turn of a loop, leave the same kinds of value in "
-        "the same variables. For example, write into a tensor in place of appending to a list.",
+        "the same variables. For example, keep a number or a tensor in place of text or a dict.",
         line=line,
     )

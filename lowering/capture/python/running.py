@@ -6,12 +6,14 @@ from typing import Any
 
 import torch
 
+from multientry.lowering.capture.python import hooks
 from multientry.lowering.capture.python.attributes import Attributes
 from multientry.lowering.capture.python.caches import Caches
 from multientry.lowering.capture.python.hooks import TRACER
 from multientry.lowering.capture.python.loops import run_loop
 from multientry.lowering.capture.python.merging import Merger
 from multientry.lowering.capture.python.paths import Paths, Regions
+from multientry.lowering.capture.python.stacking import ON_STACKS, Stack
 from multientry.lowering.capture.python.syntax import Region
 from multientry.lowering.capture.recorder import Recorder
 
@@ -29,7 +31,7 @@ class Running:
     ) -> None:
         self.symbols, self.caches, self.attributes = recorder.symbols, caches, attributes
         self.paths = recorder.symbols.paths = Paths(recorder, regions)
-        self._recorder, self._regions, self._longest = recorder, regions, longest
+        self.recorder, self._regions, self._longest = recorder, regions, longest
         self._doubts: list[tuple[Region, set[type[Exception]]]] = []
 
     @contextmanager
@@ -43,7 +45,7 @@ class Running:
     def has_flags(self) -> bool:
         """Whether a bool of the state is symbolic."""
         return any(
-            slot.dtype == torch.bool and not slot.rank for slot in self._recorder.slots.values()
+            slot.dtype == torch.bool and not slot.rank for slot in self.recorder.slots.values()
         )
 
     def existed(self, item: Any) -> bool:
@@ -55,7 +57,7 @@ class Running:
     def run_region(self, run: Callable[[], tuple[str, Any]], region: Region) -> tuple[str, Any]:
         def new_merger() -> Merger:
             scope = Attributes(self.attributes.model, (*self.attributes.functions, run))
-            merger = Merger(self._recorder, self.paths, self.caches, scope, region)
+            merger = Merger(self.recorder, self.paths, self.caches, scope, region)
             self._doubts.append((region, merger.doubts))
             return merger
 
@@ -70,3 +72,15 @@ class Running:
         for kind in type(error).__mro__:
             if suspects := [region for region, doubts in self._doubts if kind in doubts]:
                 self._regions.give_up(suspects)
+
+
+def _also_for_stacks(function: Any, on_stack: Callable[..., Any]) -> Callable[..., Any]:
+    usual = hooks._STAND_INS.get(id(function), function)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return (on_stack if args and isinstance(args[0], Stack) else usual)(*args, **kwargs)
+
+    return call
+
+
+hooks._STAND_INS.update({id(f): _also_for_stacks(f, g) for f, g in ON_STACKS.items()})

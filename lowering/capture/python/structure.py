@@ -6,6 +6,7 @@ Two values with one skeleton differ only in what a file can hold at run time.
 import copy
 import enum
 import inspect
+import types
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, NoReturn
@@ -25,8 +26,15 @@ _KINDS: dict[Kind, Any] = {
     "int": int | torch.SymInt,
     "float": float | torch.SymFloat,
 }
+DTYPES = {"bool": torch.bool, "int": torch.int64, "float": torch.float64}
 _PLAIN = (str, bytes, frozenset, range, torch.dtype, torch.device)
 _NAMED = (enum.Enum, type)
+
+
+class Wrapper(types.SimpleNamespace):
+    """An object of ours around one `value`, which goes by the object's name."""
+
+    value: Any
 
 
 class Lost:
@@ -101,7 +109,7 @@ class Pieces:
 
 
 def kind_of(value: Any) -> Kind | None:
-    kinds = (kind for kind, types in _KINDS.items() if isinstance(value, types))
+    kinds = (kind for kind, classes in _KINDS.items() if isinstance(value, classes))
     return None if isinstance(value, enum.Enum) else next(kinds, None)
 
 
@@ -160,8 +168,9 @@ def take_apart(
         entries = containers.entries(part)
         # The order in which an object got its attributes means nothing.
         keys = entries if part is value else sorted(entries)
-        labels = {key: (tensor_names or {}).get(id(key), key) for key in keys}
-        return tuple((kept(k), visit(f"{name}.{labels[k]}", entries[k], depth + 1)) for k in keys)
+        names = {key: f"{name}.{(tensor_names or {}).get(id(key), key)}" for key in keys}
+        names = dict.fromkeys(keys, name) if isinstance(value, Wrapper) else names
+        return tuple((kept(k), visit(names[k], entries[k], depth + 1)) for k in keys)
 
     pieces.skeleton.extend(visit(name, value, 0) for name, value in roots)
     return pieces
