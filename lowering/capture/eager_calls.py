@@ -26,7 +26,8 @@ def calibration_calls(given: Any, declarations: Declarations) -> tuple[Call, ...
     remedy = 'Pass a list of calls, each a tuple such as ("step", x).'
     if not isinstance(given, Iterable) or isinstance(given, str | Tensor | Mapping):
         raise Error(f"calibration is a {type(given).__name__}.", remedy)
-    names, calls = [RESET_STATE, *(entry.name for entry in declarations.entry_points)], []
+    names = [RESET_STATE, *(entry.name for entry in declarations.entry_points)]
+    calls: list[Call] = []
     for number, call in enumerate(given):
         if not (isinstance(call, tuple | list) and call and isinstance(call[0], str)):
             raise Error(f"Calibration call {number} does not start with a method's name.", remedy)

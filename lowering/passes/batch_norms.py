@@ -28,7 +28,7 @@ def fold_batch_norms(function: Function) -> Function:
             return None
         result = _folded(writer, convolution, node)
         reads[result] = reads[node.result]
-        return result and [result]
+        return None if result is None else [result]
 
     return evolve(function, body=pruned(rewrite(function, rule).body))
 

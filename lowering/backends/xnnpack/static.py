@@ -1,7 +1,8 @@
 """Finding the nodes of a statically quantised model that XNNPACK can compute on 8-bit integers."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -95,7 +96,7 @@ def _fits_pool(writer: Writer, node: Node, output: Levels, given: Levels) -> boo
 
 
 CLAMPS = (aten.relu.default, aten.clamp.default, aten.hardtanh.default)
-_CONDITIONS = {
+_CONDITIONS: dict[Any, Callable[..., bool]] = {
     LINEAR: _fits_layer,
     CONVOLUTION: _fits_layer,
     aten.add.Tensor: _fits_arithmetic,

@@ -63,8 +63,9 @@ def _zeroed(result: Tensor, is_padding: Tensor, checks_mask: bool) -> Tensor:
     """Eager packs the rows only if all padding is at the end of its sequence."""
     is_at_end = (is_padding == (is_padding.cumsum(1) > 0)).all()
     if not checks_mask:
+        holds: Any = is_at_end.item()
         torch._check(
-            is_at_end.item(),
+            holds,
             lambda: "a TransformerEncoder with mask_check=False got padding before a token",
         )
     return result.masked_fill((is_padding & is_at_end)[..., None], 0)

@@ -83,8 +83,10 @@ class Grids:
             return self._of_weight(value)
         if value.dtype in (torch.int8, torch.uint8):
             cone = constant_cone(self._producers, value)
-            names = cone and sorted(name for leaf in cone.leaves for name in leaf.names)
-            return cone and Grid(cone.run(), names=tuple(names or ()))
+            if cone is None:
+                return None
+            names = sorted(name for leaf in cone.leaves for name in leaf.names)
+            return Grid(cone.run(), names=tuple(names))
         if node is None or node.op not in _FOLLOWED or not depth:
             return None
         for x, *rest in (node.args, node.args[::-1])[: 2 if node.op is aten.mul.Tensor else 1]:
@@ -136,6 +138,6 @@ def in_source(source: Value, weight: Weight, matrix: Tensor) -> Tensor:
     """A matrix like the weight's, with its elements in the order that the source has them."""
     tensor = weight.unfolded(matrix)
     if source.shape != tensor.shape:
-        order = sorted(range(tensor.dim()), key=lambda dim: -weight.tensor.stride(dim))
+        order = sorted(range(tensor.dim()), key=lambda dim: -weight.tensor.stride()[dim])
         tensor = tensor.permute(order).reshape(source.shape)
     return tensor.contiguous()

@@ -68,7 +68,7 @@ class Quantizer:
                 result = _LAYERS[node.op](writer, node, rows)
             except Refusal as refusal:
                 raise refusal.located(function.name, node.line) from None
-            return result and [writer.view(result, node.result.shape)]
+            return None if result is None else [writer.view(result, node.result.shape)]
 
         body = pruned(rewrite(mark_static_rounding(function), rule).body)
         # Any other use of a weight sees its rounded values too.
@@ -91,7 +91,7 @@ class Quantizer:
         if int(grid.integers.min()) < -128 or int(grid.integers.max()) > 127:
             raise _lacking(grid.names, "weights with a zero point")
         rounded = grid.moved(move or (lambda x: x.reshape(shape))).as_rows()
-        return rounded and _stored(rounded, grid.names)
+        return None if rounded is None else _stored(rounded, grid.names)
 
     def _dequantized(self, source: Value) -> Value:
         weight = self._weights[source]
