@@ -101,7 +101,7 @@ class _Joiner:
         groups: dict[Any, dict[int, Form]] = {}
         one_each = {number: form for form, number in reversed(storage.numbers.items())}
         for number, form in reversed(one_each.items()):
-            key = storage.behaviour(form, methods[form]) if len(one_each) > 1 else None
+            key = storage.code_for(form, methods[form]) if len(one_each) > 1 else None
             groups.setdefault(key, {})[number] = form
         cases = []
         for forms in groups.values():
@@ -160,8 +160,9 @@ class _Joiner:
         ]
         return _Outcome(results, finals)
 
-    def _refuse(self, check: Check) -> None:
+    def _refuse(self, check: Check) -> _Outcome | None:
         self._writer.node(Op.ASSERT, [False], check=check)
+        return None
 
     def _either(self, condition: Any, *sides: _Code) -> _Outcome | None:
         writer, blocks, outcomes = self._writer, [], []

@@ -115,7 +115,7 @@ def _traced(declarations: Declarations, model: Model) -> Iterator[MethodDeclarat
     yield from (e for e in declarations.entry_points if isinstance(e, MethodDeclaration))
     for entry in declarations.entry_points:
         if isinstance(entry, ResetDeclaration) and model.variables.selected(entry.only or ()):
-            reset = partial(_reset, model, entry.only)
+            reset = partial(_reset, model, entry.only or ())
             yield MethodDeclaration(entry.name, reset, False, (), None)
 
 

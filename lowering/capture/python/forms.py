@@ -4,8 +4,10 @@ States with one skeleton share a form. A number or a size on which they all agre
 the form, and any other is unknown until run time.
 """
 
+import enum
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import sympy
@@ -15,6 +17,7 @@ from attrs import frozen
 from multientry.lowering.capture.python.attributes import Place
 from multientry.lowering.capture.python.structure import DTYPES, Kind, Pieces, kind_of
 from multientry.lowering.ir.sizes import Number, plain
+from multientry.state.forms import Item
 
 
 @frozen
@@ -84,6 +87,12 @@ class Form:
     def unknowns(self) -> list[Unknown]:
         return list(dict.fromkeys(x for x in self.numbers.values() if isinstance(x, Unknown)))
 
+    @functools.cached_property
+    def layout(self) -> dict[Slot, Any]:
+        """What is known of each slot: the sizes of a tensor, or the unknown that it holds."""
+        shapes: dict[Slot, Any] = {slot: tuple(self.shape(slot)) for slot in self.example.slots}
+        return shapes | {unknown.slot: unknown for unknown in self.unknowns}
+
     def shape(self, slot: Slot) -> list[Any]:
         positions = (
             Position(f"{slot.name}.shape[{d}]", "int", slot.name) for d in range(slot.rank)
@@ -120,3 +129,13 @@ def _low(position: Position, before: Any, now: Any, lowest: Callable[[Number], A
     lows = [before.low if isinstance(before, Unknown) else lowest(before), lowest(now)]
     low = min(-1 if each is None else each for each in lows)
     return int(low >= 1) if position.tensor else 0 if low >= 0 else None
+
+
+def literals(form: Form) -> Iterator[Item]:
+    """What follows from the form alone, as far as JSON can hold it."""
+    numbers = [(at.name, number) for at, number in form.numbers.items() if not at.tensor]
+    for name, value in (*numbers, *form.example.pieces.kept):
+        value = value.name if isinstance(value, enum.Enum) else value
+        is_finite = not isinstance(value, float) or math.isfinite(value)
+        if value is None or (isinstance(value, int | float | str) and is_finite):
+            yield Item(name, "literal", value=value)

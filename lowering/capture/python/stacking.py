@@ -102,7 +102,7 @@ def as_stack(recorder: Recorder, items: Any) -> Stack | None:
     value = stacked(recorder, list(items)) if type(items) in (list, deque) else None
     if value is None:
         return None
-    facts = (type(items), getattr(items, "maxlen", None), kind_of(items[0]) is not None)
+    facts: Any = (type(items), getattr(items, "maxlen", None), kind_of(items[0]) is not None)
     return _stack_class(*facts)(value=value)
 
 
@@ -118,7 +118,7 @@ def stacked(recorder: Recorder, items: list[Any]) -> Tensor | None:
         return None
     if not parts[0].is_static:
         return None
-    facts = {"dtype": parts[0].dtype, "shape": (len(parts), *parts[0].shape[1:])}
+    facts: Any = {"dtype": parts[0].dtype, "shape": (len(parts), *parts[0].shape[1:])}
     value = (
         writer.call(torch.ops.aten.cat.default, tuple(parts), 0, **facts) if parts[1:] else parts[0]
     )
