@@ -1,14 +1,18 @@
 """What the user declared, checked as it is declared."""
 
 import inspect
+import traceback
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
 from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
-from attrs import field, frozen
+from attrs import evolve, field, frozen
 from torch import nn
 
+from multientry.lowering.capture.random_stream import COUNTER, SEED, manual_seed
+from multientry.lowering.capture.reseeding import refusing_reseeding
 from multientry.lowering.capture.trees import describe
 from multientry.state import limits
 from multientry.state.errors import Error
@@ -116,7 +120,15 @@ class MethodDeclaration:
         """Runs what `callee` gives for the Python method, on a value for each parameter."""
         bound = inspect.BoundArguments(self.signature(), arguments)
         first = (model,) if self.takes_model else ()
-        return callee(self.function)(*first, *bound.args, **bound.kwargs)
+        with refusing_reseeding() if SEED in vars(model) else nullcontext():
+            try:
+                return callee(self.function)(*first, *bound.args, **bound.kwargs)
+            except ValueError as error:
+                # A distribution that rejects its parameters does so in eager too.
+                *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+                if frame.f_globals.get("__name__", "").startswith("torch.distributions"):
+                    vars(error)["eager_agrees"] = True
+                raise
 
 
 @frozen
@@ -159,6 +171,22 @@ class Declarations:
             raise Error("The model has a lazy layer with no weights yet.", "Call the model once.")
         _check_names("method", [entry.name for entry in self.entry_points], limits.METHODS)
         _check_names("buffer", [buffer.name for buffer in self.buffers], limits.BUFFERS)
+
+    def with_seed(self, seed: int) -> "Declarations":
+        """Adds the generator of random numbers as two buffers, and the method that seeds it."""
+        if type(seed) is not int or not -(2**63) <= seed < 2**64:
+            raise Error(f"seed is {seed!r}.", "Pass a whole number that fits 64 bits, such as 0.")
+        signed = seed - 2**64 if seed >= 2**63 else seed
+        initial = {SEED: signed, COUNTER: 0}
+        buffers = [BufferDeclaration(name, torch.tensor(value)) for name, value in initial.items()]
+        method = MethodDeclaration("manual_seed", manual_seed, True, (1,), None)
+        return evolve(
+            self, buffers=(*self.buffers, *buffers), entry_points=(*self.entry_points, method)
+        )
+
+    @property
+    def has_seed(self) -> bool:
+        return any(buffer.name == SEED for buffer in self.buffers)
 
     @property
     def bounds(self) -> Mapping[str, int]:

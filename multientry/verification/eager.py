@@ -19,6 +19,7 @@ from multientry.lowering.capture.python.attributes import Attributes, borrowed
 from multientry.lowering.capture.python.merging import assign
 from multientry.sessions.tensors import fill, same_bytes
 from multientry.state.manifest import RESET_STATE, Manifest
+from multientry.verification.draws import SameDraws
 from multientry.verification.python_values import Checkpoint, Copier, PythonValues
 from multientry.verification.quantized import Quantized
 
@@ -55,6 +56,7 @@ class Eager:
         self._initial = {name: attributes.tensors[name] for name in names}
         self._quantized: dict[str, Tensor] = {}
         self._mode: Any = contextlib.nullcontext()
+        self._draws = SameDraws(self._model) if declarations.has_seed else contextlib.nullcontext()
         if manifest.quantize:
             self._mode = Quantized(attributes, self._initial.keys(), manifest)
             self._quantized = self._mode.rounded
@@ -112,7 +114,7 @@ class Eager:
             return entry.value
         if isinstance(entry, MethodDeclaration):
             first = (self._model,) if entry.takes_model else ()
-            with mode or contextlib.nullcontext(), self._mode:
+            with mode or contextlib.nullcontext(), self._mode, self._draws:
                 return entry.function(*first, *args, **kwargs)
         return self.restart() if entry.only is None else self._reset(entry.only)
 

@@ -1,0 +1,53 @@
+"""The generator's words as nodes of the graph. Tracing its 80 operators would take a second."""
+
+from typing import Any
+
+import torch
+
+from multientry.lowering.capture.random_stream import KEY_STEPS, MULTIPLIERS, ROUNDS, WORD
+from multientry.lowering.ir.graph import Value
+from multientry.lowering.ir.sizes import Number
+from multientry.lowering.ir.writer import Writer, constant
+from multientry.lowering.upstream.tracing import untraced
+
+aten = torch.ops.aten
+
+
+def philox(writer: Writer, seed: Value, counter: Value, blocks: Number, depth: int) -> Value:
+    """The words of `Stream.words`, in the shape (depth, 4, blocks).
+
+    A round treats words 0 and 2 alike, and also words 1 and 3, so each pair is one tensor.
+    """
+    call = writer.pointwise
+
+    def table(numbers: Any, *shape: int) -> Value:
+        with untraced():
+            data = torch.tensor(numbers).view(shape)
+        return writer.once((philox, numbers, shape), lambda: constant(data))
+
+    def low(x: Value) -> Value:
+        return call(aten.bitwise_and.Scalar, x, WORD)
+
+    def high(x: Value) -> Value:
+        return call(aten.bitwise_right_shift.Tensor_Scalar, x, 32)
+
+    def swapped(pair: Value) -> Value:
+        order = table((1, 0), 2)
+        return writer.call(
+            aten.index_select.default, pair, 1, order, dtype=pair.dtype, shape=pair.shape
+        )
+
+    counts = call(aten.add.Tensor, writer.arange(blocks), counter)
+    in_first_row = call(aten.mul.Tensor, counts, table((1, 0), 2, 1))
+    layers = table(tuple((0, layer) for layer in range(depth)), depth, 2, 1)
+    even, odd = call(aten.add.Tensor, low(in_first_row), layers), high(in_first_row)
+    key = low(call(aten.bitwise_right_shift.Tensor, seed, table((0, 32), 2, 1)))
+    for _ in range(ROUNDS):
+        product = call(aten.mul.Tensor, even, table(MULTIPLIERS, 2, 1))
+        mixed = swapped(call(aten.add.Tensor, high(product), even))
+        for other in (odd, key):
+            mixed = call(aten.bitwise_xor.Tensor, mixed, other)
+        even, odd = low(mixed), swapped(product)
+        key = call(aten.add.Tensor, key, table(KEY_STEPS, 2, 1))
+    pairs = (even, low(odd))
+    return writer.call(aten.cat.default, pairs, 1, dtype=torch.int64, shape=(depth, 4, blocks))
