@@ -69,5 +69,5 @@ def _filled_sizes(differs: np.ndarray) -> list[int]:
     while differs.ndim:
         last = differs.tobytes().rfind(True)
         sizes.append(last // math.prod(differs.shape[1:]) + 1)
-        differs = differs[: sizes[-1]].any(0)
+        differs = np.asarray(differs[: sizes[-1]].any(0))
     return sizes

@@ -6,13 +6,12 @@ the exporter, which takes seconds to import.
 
 from typing import Any
 
-import flatbuffers
-from flatbuffers import number_types
+from flatbuffers import number_types, table  # type: ignore[import-untyped]
 
 _TYPES = {each.name: each for each in vars(number_types).values() if hasattr(each, "packer_type")}
 
 
-class Table(flatbuffers.table.Table):
+class Table(table.Table):
     """A field that is absent reads as zero, empty or None."""
 
     __slots__ = ()

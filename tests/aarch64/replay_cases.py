@@ -13,6 +13,7 @@ from pathlib import Path
 import cases
 import numerics
 import pytest
+import python_state
 import torch
 from case import fresh
 from cpp_apps import run
@@ -27,7 +28,8 @@ from multientry.state.signature import dtype_name, dtype_named
 
 # The first needs a library that links against torch. The second is slow, and about no kernel.
 LEFT_OUT = ("CacheByAMutatingCustomOp", "ThousandsOfConstantsInOneDelegate")
-CASES = [case for case in (*cases.CASES, *numerics.CASES) if case.name not in LEFT_OUT]
+CASES = [*cases.CASES, *numerics.CASES, *python_state.CASES]
+CASES = [case for case in CASES if case.name not in LEFT_OUT]
 WHEEL = Path(__file__).parents[2] / "build" / "aarch64" / "executorch"
 # Most phones lack SME. Emulating the standard pointer authentication would take most of the time.
 QEMU = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "-cpu", "max,sme=off,pauth-impdef=on"]

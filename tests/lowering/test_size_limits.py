@@ -23,7 +23,7 @@ def repeated(s, x):
 
 
 def expanded(s, x):
-    return x.expand(2**16, -1)
+    return x.expand(2**16, -1).flip(1)[0]
 
 
 def wide(s, x):
