@@ -79,7 +79,7 @@ def add_attention(
         rows = trials.later(mask).value.movedim(mask_axes, (-2, -1))
         table = rows[..., : ahead + past + 2, ahead].clone()
         total = Total(settled[inputs[-1]].timing)
-        args = (Positions(), Positions(past, ahead), total, table, ahead, mask_axes)
+        args = (Positions(), total, table, past, ahead, mask_axes)
         refs[mask] = Ref(mask.shape, mask.dtype, mask_axes[0])
         stages.applied(_banded, (args, {}), refs[mask], timing)
     # A reshape of the scores names the number of queries, and then that of keys.
@@ -151,9 +151,10 @@ def _is_by_distance(mask: Operand, axes: list[int], trials: Trials) -> bool:
 
 
 def _banded(
-    queries: Tensor, keys: Tensor, total: Tensor, table: Tensor, ahead: int, axes: list[int]
+    queries: Tensor, total: Tensor, table: Tensor, past: int, ahead: int, axes: list[int]
 ) -> Tensor:
     closed = table.shape[-1] - 1
+    keys = queries[0] - past + torch.arange(past + queries.shape[0] + ahead)
     places = queries[:, None] - keys + ahead
     is_open = (places >= 0) & (keys >= 0) & (keys < total)
     places = torch.where(is_open, places.clamp(max=closed), closed)

@@ -36,10 +36,7 @@ class Length:
 
 @frozen
 class Positions:
-    """Stands for the numbers of the new frames, with some more `before` and `after` them."""
-
-    before: int = 0
-    after: int = 0
+    """Stands for the numbers of the new frames."""
 
 
 @frozen
@@ -87,13 +84,16 @@ class Chunk:
         """The new frames, as a size. Tensors hold `count(timing, 1)` frames.
 
         Frames are counted in grains, so that the sizes before and after an upsampling are
-        multiples of one symbol.
+        multiples of one symbol. In the last chunk, tensors have room for the longest tail, and
+        end in frames of no meaning: fixed sizes are much quicker to export.
         """
         timing = timing if self.is_last else Timing(timing.ready, timing.ready)
         grain = timing.grain
         if self.always_has_frames(timing):
             return self._size * grain
         grains = timing.over(grain)
+        if self.is_last and least:
+            return max(self.most(grains), 1) * grain
         if (grains, least) not in self._counts:
             self._counts[grains, least] = bounded(self.fresh(grains), least, self.most(grains))
         return self._counts[grains, least] * grain
@@ -114,10 +114,10 @@ def filled(arguments: Any, chunk: Chunk, timing: Timing) -> Any:
                 return chunk.tensors[leaf]
             case Length(scale, extra):
                 return chunk.count(timing, 1) * scale + extra
-            case Positions(before, after):
+            case Positions():
                 # Frames of no meaning must not lie past the end of a table.
-                first = torch.where(chunk.fresh(timing) > 0, chunk.done(timing), 0)
-                return first - before + torch.arange(before + chunk.count(timing, 1) + after)
+                numbers = chunk.done(timing) + torch.arange(chunk.count(timing, 1))
+                return torch.minimum(numbers, chunk.due(timing) - 1).clamp(min=0)
             case Total():
                 return chunk.due(leaf.timing)
         return leaf

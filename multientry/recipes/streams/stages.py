@@ -121,10 +121,8 @@ class Window(Stage):
             edge = torch.maximum(last, overhang).clamp(min=reach.padding)
         positions = edge - _inside(edge - _inside(positions, left), right)
         frames = frames.index_select(axis, (positions - oldest).clamp(0, frames.shape[axis] - 1))
-        if reach.overhang or left == "reflect":
-            is_beyond = (positions > last).view(-1, *[1] * (frames.dim() - axis - 1))
-            frames = frames.masked_fill(is_beyond, 0 if isinstance(right, str) else right)
-        return frames
+        is_beyond = (positions > last).view(-1, *[1] * (frames.dim() - axis - 1))
+        return frames.masked_fill(is_beyond, 0 if isinstance(right, str) else right)
 
 
 def _inside(positions: torch.Tensor, fill: Fill) -> torch.Tensor:

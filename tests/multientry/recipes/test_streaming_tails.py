@@ -153,12 +153,12 @@ def test_a_length_that_the_model_rejects_is_not_flushed_and_the_signal_can_go_on
 
 def test_a_table_of_positions_is_read_to_its_end_and_no_further(tmp_path):
     table = torch.randn(1, 2, 200)
-    model = Function(lambda x: F.avg_pool1d(x, 1) + table[..., : x.shape[-1]])
+    model = Function(lambda x: F.avg_pool1d(x, 3, 1, 1) + table[..., : x.shape[-1]])
     session, signal = exported(model, tmp_path), torch.randn(1, 2, 200)
     pieces = [session.step(piece) for piece in signal.split(16, 2)]
-    torch.testing.assert_close(torch.cat(pieces, 2), model(signal))
     with pytest.raises(multientry.Error, match="ends after 200"):
-        session.step(signal[..., :1])
+        session.step(signal[..., :2])
+    torch.testing.assert_close(torch.cat([*pieces, session.flush()], 2), model(signal))
 
 
 def test_the_file_matches_its_builder_with_state_kept_by_the_caller(tmp_path):
