@@ -85,6 +85,7 @@ class Recorder:
         self.fake_mode = FakeTensorMode(shape_env=symbols, allow_fallback_kernels=False)
         self._written, self.assumed_constant = written, assumed_constant
         self._reads_weights = reads_weights
+        self.has_autograd = False
         self.memories: dict[Value, Memory] = {}
         # The values of the Python state before the call.
         self.slots: dict[Value, Any] = {}
@@ -150,7 +151,7 @@ class Recorder:
         """A fake tensor that is tied to nothing yet."""
         if strides is None:
             strides = dense_strides(sizes)
-        with untraced(), torch.inference_mode():
+        with untraced(), torch.inference_mode(not self.has_autograd):
             meta = torch.empty_strided(sizes, strides, dtype=dtype, device="meta")
             return FakeTensor(self.fake_mode, meta, torch.device("cpu"))
 
@@ -193,6 +194,15 @@ class Recorder:
     def holds(self, leaf: Any) -> bool:
         """Whether this is a tensor that the trace made, and no wrapper of one."""
         return id(leaf) in self._places
+
+    def first_tensor(self, memory: Memory) -> torch.Tensor:
+        return next(fake for fake, own, _ in self._places.values() if own is memory)
+
+    def differentiable(self) -> set[Memory]:
+        """The memories of the tensors that require a gradient."""
+        found = {memory for fake, memory, _ in self._places.values() if fake.requires_grad}
+        reals = (real for real, _ in self.fakes.values() if real.requires_grad)
+        return found | {self.view_of(real).memory for real in reals}
 
     def view_of(self, tensor: torch.Tensor) -> View:
         fake = self.fake(tensor)

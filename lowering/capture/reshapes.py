@@ -50,7 +50,7 @@ class Reshapes:
             memory = recorder.view_of(given[0]).memory
             if recorder.outlasts_call(memory) and id(given[0]) not in self._made:
                 # `contiguous` may return the buffer itself, whose later use tells nothing.
-                result = recorder.alias(result, result.shape, result.stride())
+                result = torch.ops.aten.alias.default(result)
                 own = recorder.view_of(result).memory
                 versions = {each: recorder.current(each) for each in (memory, own)}
                 reshape = _Reshape(memory, own, versions, recorder.writer.line)

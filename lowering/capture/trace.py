@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import sympy
 import torch
 from attrs import frozen
 
+from multientry.lowering.capture.autograd import Autograd
 from multientry.lowering.capture.dimensions import Dimension
 from multientry.lowering.capture.failures import is_eagers
 from multientry.lowering.capture.log import Branch, logged_numbers
@@ -20,10 +22,12 @@ from multientry.lowering.capture.python.loading import Full, Loaded
 from multientry.lowering.capture.python.paths import Fork, Path, Retrace, TooManyPaths, outcomes_of
 from multientry.lowering.capture.python.running import Running
 from multientry.lowering.capture.python.stand_ins import VaryingText
+from multientry.lowering.capture.python.syntax import Region
+from multientry.lowering.capture.python.variables import Restart
 from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.capture.reshapes import Reshapes
 from multientry.lowering.capture.solver import Fact, Solver
-from multientry.lowering.capture.subject import Subject
+from multientry.lowering.capture.subject import Model, Subject
 from multientry.lowering.capture.symbols import SizeBranch, Symbols
 from multientry.lowering.capture.tracer import tracing
 from multientry.lowering.capture.trees import describe, flatten, map_leaves
@@ -103,11 +107,28 @@ def trace(subject: Subject, box: Box, fixed: Mapping[int, Any], splits: bool) ->
 
     With `splits`, a branch on a dynamic size raises `BranchOnDimensions`.
     """
+    learning = subject.model.variables.learning
+    was_learning = learning.is_on
     while True:
         try:
             return _Tracing(subject, box, fixed, splits).run()
         except Retrace:
-            continue
+            if learning.is_on != was_learning:  # Other methods may leave graphs on the state.
+                raise Restart from None
+
+
+class _Running(Running):
+    """Paths that a gradient flows through stay apart, as a merged tensor would have no graph."""
+
+    def __init__(self, autograd: Autograd, recorder: Recorder, model: Model) -> None:
+        super().__init__(recorder, model.attributes, model.caches, model.regions, model.longest)
+        self._autograd = autograd
+
+    def run_region(self, run: Callable[[], tuple[str, Any]], region: Region) -> tuple[str, Any]:
+        result, is_cut = self._autograd.cuts_graph(partial(super().run_region, run, region))
+        if is_cut:
+            self.paths.regions.give_up([region])
+        return result
 
 
 class _Tracing:
@@ -121,6 +142,9 @@ class _Tracing:
             model.assumed_constant,
             subject.reads_weights,
         )
+        self.autograd = Autograd(
+            self.recorder, model.attributes, model.variables.learning, subject.method.name
+        )
         self.sizes = {d: _size(self.symbols, d, *bounds) for d, bounds in box.items()}
         self.inputs: dict[int, Value] = {}
         self.stand_ins = list(self._stand_ins(fixed))
@@ -128,9 +152,7 @@ class _Tracing:
             p: self.recorder.view_of(x) for p, x in enumerate(self.stand_ins) if torch.is_tensor(x)
         }
         self.loaded = Loaded(self.recorder, model, subject.form)
-        self.running = Running(
-            self.recorder, model.attributes, model.caches, model.regions, model.longest
-        )
+        self.running = _Running(self.autograd, self.recorder, model)
 
     def run(self) -> Trace:
         dimensions = {dimension: plain(size) for dimension, size in self.sizes.items()}
@@ -195,12 +217,21 @@ class _Tracing:
             yield leaf
 
     def _path(self) -> Ending | Failure:
+        if self.autograd.is_on:  # An earlier path may have left a graph on the arguments.
+            for position, view in self.starts.items():
+                x = self.recorder.first_tensor(view.memory)
+                self.stand_ins[position] = self.recorder.alias(x, x.shape, x.stride())
         subject, stand_ins = self.subject, iter(self.stand_ins)
         arguments = map_leaves(lambda _: next(stand_ins), subject.method.arguments())
         reshapes = Reshapes(self.recorder)
         self.loaded.install()
+        slots = {slot.names[0]: memory for slot, memory in self.loaded.memories().items()}
         try:
-            with interruptible(), tracing(self.recorder, reshapes, self._assigned) as log:
+            with (
+                interruptible(),
+                self.autograd.active(slots),
+                tracing(self.recorder, reshapes, self.autograd, self._assigned) as log,
+            ):
                 result = subject.method.call(subject.model.module, arguments, HOOKS.callee)
                 log = [*log, ("result", result)]
             self._check(arguments, result)
@@ -236,7 +267,7 @@ class _Tracing:
         tensors = list(map(recorder.read, held))
         reshapes.use([*flatten(result), *changes.values(), *held])
         slots = self.loaded.memories(), self.loaded.holders(state)
-        assignments = apply_assignments(recorder, changes, reshapes.telling, *slots)
+        assignments = apply_assignments(recorder, dict(changes), reshapes.telling, *slots)
         memories = {view.memory: self.inputs[position] for position, view in self.starts.items()}
         memories |= {memory: source for source, memory in recorder.memories.items()}
         writes = {
@@ -244,6 +275,9 @@ class _Tracing:
             for memory, target in memories.items()
             if recorder.current(memory) is not memory.first
         }
+        left = [*tensors, *(value for value, _ in writes.values())]
+        is_changed = any(x.dtype.is_floating_point and x not in recorder.slots for x in left)
+        self.autograd.check_state(changes, dict(state.pieces.tensors), is_changed)
         return Ending(spec, results, writes, assignments, state, tensors, self.symbols.facts, log)
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from multientry.lowering.capture.autograd import DIFFERENTIATES, Autograd
 from multientry.lowering.capture.failures import note_if_eager_agrees
 from multientry.lowering.capture.log import Branch
 from multientry.lowering.capture.python.lines import current_line
@@ -52,8 +53,8 @@ from multientry.lowering.upstream.symbolic import SYMBOLIC
 from multientry.lowering.upstream.tracing import (
     FakeTensor,
     TorchDispatchMode,
-    are_transforms_active,
     enable_python_dispatcher,
+    is_differentiating_transform_active,
     is_functorch_wrapped_tensor,
     untraced,
     without_function_modes,
@@ -62,22 +63,19 @@ from multientry.state.errors import Refusal
 
 aten = torch.ops.aten
 _LEAVES_THE_GRAPH = (Tensor.numpy, Tensor.__array__, Tensor.data_ptr)
-_DIFFERENTIATES = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 
 
 @contextmanager
 def tracing(
-    recorder: Recorder, reshapes: Reshapes, assignments: Callable[[], Any]
+    recorder: Recorder, reshapes: Reshapes, autograd: Autograd, assignments: Callable[[], Any]
 ) -> Iterator[list[Any]]:
     """Traces the code inside. Gives the log of its calls, with the numbers passed to each.
 
     `assignments` gives the attributes assigned so far, which a branch or a loop may not add to.
     """
-    functions = _Functions(recorder, reshapes, assignments)
+    functions = _Functions(recorder, reshapes, autograd, assignments)
     with (
         _quiet(),
-        # Without autograd, operators such as linear and lstm arrive whole.
-        torch.inference_mode(),
         enable_python_dispatcher(),
         _Operators(recorder),
         functions,
@@ -112,39 +110,61 @@ class _Functions(TorchFunctionMode):
     """Sees each call that the user's code makes into PyTorch."""
 
     def __init__(
-        self, recorder: Recorder, reshapes: Reshapes, assignments: Callable[[], Any]
+        self,
+        recorder: Recorder,
+        reshapes: Reshapes,
+        autograd: Autograd,
+        assignments: Callable[[], Any],
     ) -> None:
         super().__init__()
         self.recorder, self.reshapes, self.assignments = recorder, reshapes, assignments
+        self.autograd = autograd
         self.log: list[Any] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         recorder, kwargs = self.recorder, kwargs or {}
         line = recorder.writer.line = current_line() or recorder.writer.line
+        self.autograd.notice(func)
+        if self.autograd.is_about_leaf(func, args):
+            return func(*args, **kwargs)
         if isinstance(func, HigherOrderOperator):
-            return self._control(func, *args, **kwargs)
+            result, is_cut = self.autograd.cuts_graph(
+                lambda: self._control(func, *args, **kwargs), args
+            )
+            if is_cut:
+                raise Refusal(
+                    f"needs gradients through {func.name()}.",
+                    "Use a Python if or for, or call it on detached tensors under torch.no_grad().",
+                )
+            return result
         if func == Tensor.data.__set__:  # type: ignore[attr-defined]
             return self._repoint(*args)
         if func in (Tensor.__format__, Tensor.__repr__) and isinstance(args[0], FakeTensor):
             return f"{FakeTensor.__name__}(...)"
         if func in _LEAVES_THE_GRAPH:
             raise Refusal(f"calls Tensor.{func.__name__}.", "Stay with operators on tensors.")
-        if func in _DIFFERENTIATES and not are_transforms_active():
-            raise Refusal("takes a gradient with autograd.", "Use torch.func, or the formula.")
         originals: dict[int, Tensor] = {}
         fakes: list[Tensor] = []
 
         def swap(tensor: Tensor) -> Tensor:
-            fakes.append(recorder.fake(tensor))
+            fakes.append(self.autograd.stand_in(tensor))
             originals[id(fakes[-1])] = tensor
             return fakes[-1]
 
         recorder.symbols.inside_torch = True
         try:
-            result = _call(func, _swap(args, swap), _swap(kwargs, swap))
+            if func in DIFFERENTIATES:
+                return self.autograd.differentiate(func, args, kwargs)
+            given = _swap((args, kwargs), swap)
+            result = self.autograd.call(_call, func, *given, fakes)
             result = self.reshapes.watch(func, fakes, result)
         except Exception as error:
-            note_if_eager_agrees(error, recorder, func, args, kwargs)
+            self.autograd.notice_error(error)
+            if func in DIFFERENTIATES or is_differentiating_transform_active():
+                # The call cannot be repeated in eager without its graph.
+                vars(error)["eager_agrees"] = False
+            else:
+                note_if_eager_agrees(error, recorder, func, args, kwargs)
             raise
         finally:
             recorder.symbols.inside_torch = False
@@ -214,7 +234,8 @@ def _call(func: Any, args: Any, kwargs: Any) -> Any:
         is_traced = any(isinstance(x, (Tensor, *SYMBOLIC)) for x in pytree.tree_leaves(data))
         if is_traced and not isinstance(data, Tensor):
             dtype = kwargs.get("dtype", args[0].dtype if func is Tensor.new_tensor else None)
-            return tensor_of_traced(data, dtype)
+            made = tensor_of_traced(data, dtype).detach()
+            return made.requires_grad_(kwargs.get("requires_grad", False))
     return func(*args, **kwargs)
 
 

@@ -8,7 +8,7 @@ import torch
 
 # Under `vmap` and `grad` a tensor wraps another, which is the one that reaches the operators.
 from torch._C import _are_functorch_transforms_active as are_transforms_active
-from torch._C._functorch import is_functorch_wrapped_tensor
+from torch._C._functorch import TransformType, get_interpreter_stack, is_functorch_wrapped_tensor
 
 # Without it, composite operators run C++ code that asks symbolic sizes for their values.
 from torch._dispatch.python import enable_python_dispatcher
@@ -44,6 +44,16 @@ CALLS_USERS_CODE = (
 without_function_modes = torch._C.DisableTorchFunction
 # A constant is a real tensor, also when a rule makes it in the middle of a trace.
 without_dispatch_modes = torch._C._DisableTorchDispatch
+# Even under `no_grad`, autograd takes composite operators apart before a mode sees them.
+below_autograd = torch._C._AutoDispatchBelowAutograd
+# A traced write to a parameter counts as a change to the real one, which would spoil its graphs.
+preserved_versions = torch.autograd.grad_mode._unsafe_preserve_version_counter
+
+
+def is_differentiating_transform_active() -> bool:
+    """Whether this code runs inside `torch.func.grad` or one of its kin, and not just `vmap`."""
+    levels = get_interpreter_stack() or ()
+    return any(level.key() in (TransformType.Grad, TransformType.Jvp) for level in levels)
 
 
 @contextmanager

@@ -16,15 +16,17 @@ from multientry.lowering.capture.python.caches import CACHED_FUNCTION
 from multientry.lowering.capture.python.containers import (
     ABSENT,
     REGISTRIES,
+    Gradient,
     Variable,
     containers_of,
     entries,
     is_users,
 )
+from multientry.lowering.upstream.tracing import FakeTensor, without_function_modes
 from multientry.state.errors import Error
 
 # Recurrent layers keep a private list of their own parameters, and refresh it as they run.
-_CACHES = ("_flat_weights", "_flat_weight_refs")
+_CACHES = {"_flat_weights", "_flat_weight_refs"}
 
 Place = tuple["Holder", Any]
 
@@ -40,9 +42,13 @@ class Holder:
     part: int
     # Whether the container is that object itself, and not its attributes.
     is_collection: bool
+    # The names of tensors by id, for a dict that has parameters as its keys.
+    labels: Mapping[int, str]
 
     def name(self, key: Any) -> str:
-        return self.prefix[:-1] if containers.is_single(self.container) else f"{self.prefix}{key}"
+        if containers.is_single(self.container):
+            return self.prefix[:-1]
+        return f"{self.prefix}{self.labels.get(id(key), key)}"
 
     def changed(self, container: Any) -> dict[Any, Any]:
         now = entries(container)
@@ -68,7 +74,8 @@ class Change:
 class Attributes:
     """The model's attributes at one moment, and the variables that its code can reach.
 
-    `own` names the model's tensors, as against those of globals, closures and classes.
+    `own` names the model's tensors, as against those of globals, closures and classes, and
+    those of optimisers. `gradients` has a container for each tensor that can be trained, by its id.
     """
 
     def __init__(self, model: nn.Module, functions: Iterable[Any] = ()) -> None:
@@ -80,6 +87,11 @@ class Attributes:
         self._parents: set[Place | None] = set()
         self.met: Counter[Any] = Counter()
         self._code: dict[Any, None] = {}
+        self.labels: dict[int, str] = {}
+        self.gradients: dict[int, Gradient] = {}
+        # Optimisers are walked last, so that the parameters in them keep the model's names.
+        self._optimisers: list[tuple[str, Any, Place | None]] | None = []
+        self._groups: set[int] = set()
         self._walk("", model)
         self.own = tuple(self.tensors)
         for function in self.functions:
@@ -92,6 +104,11 @@ class Attributes:
             done.update(pending)
             for code in filter(is_users, pending):
                 self._walk_code(code)
+        optimisers, self._optimisers = self._optimisers, None
+        for prefix, optimiser, place in optimisers:
+            self._groups.update(map(id, optimiser.param_groups))
+            self._walk(prefix, optimiser, place)
+        self._hold_gradients()
 
     def matching(self, pattern: str) -> list[str]:
         """The tensors that a dotted name or a glob selects. A module's name selects all of its."""
@@ -107,6 +124,7 @@ class Attributes:
     def assign(self, tensors: Mapping[str, torch.Tensor]) -> None:
         """For attributes that are as they were found."""
         new: dict[Holder, dict[Any, Any]] = defaultdict(dict)
+        self._move_gradients({id(self.tensors[name]): new for name, new in tensors.items()})
         for (holder, key), name in self._names.items():
             if name in tensors:
                 new[holder][key] = tensors[name]
@@ -118,6 +136,14 @@ class Attributes:
                 (parent, key), kind = holder.place, type(holder.container)
                 items = (holder.before | new[holder]).values()
                 new[parent][key] = getattr(kind, "_make", kind)(items)
+
+    def _move_gradients(self, copies: Mapping[int, torch.Tensor]) -> None:
+        """A parameter's copy is trained in its place, and takes over its optimiser's state."""
+        for holder in self.holders:
+            container = holder.container
+            if isinstance(container, Gradient) and id(container.original) in copies:
+                container.tensor = copies[id(container.original)]
+                container.tensor.requires_grad_(holder.before["requires_grad"])
 
     def with_copies_of(self, names: Iterable[str]) -> "Attributes":
         """The attributes after each of these tensors is replaced by a copy of its own."""
@@ -153,6 +179,8 @@ class Attributes:
         return self._names.get(place) or place[0].name(place[1])
 
     def restore(self) -> None:
+        for gradient in self.gradients.values():
+            gradient.tensor = gradient.original
         for holder in self.holders:
             if holder.changed(holder.container):
                 containers.refill(holder.container, holder.before)
@@ -165,10 +193,13 @@ class Attributes:
         is_alone = self.met[id(old)] == 1 and id(new) not in self.met
         return isinstance(new, tuple) or (is_alone and all(new is not other for other in others))
 
-    def _walk(self, prefix: str, root: Any) -> None:
-        queue: deque[tuple[str, Any, Place | None]] = deque([(prefix, root, None)])
+    def _walk(self, prefix: str, root: Any, at: Place | None = None) -> None:
+        queue: deque[tuple[str, Any, Place | None]] = deque([(prefix, root, at)])
         while queue:
             prefix, item, place = queue.popleft()
+            if isinstance(item, torch.optim.Optimizer) and self._optimisers is not None:
+                self._optimisers.append((prefix, item, place))
+                continue
             if isinstance(item, staticmethod | classmethod) or inspect.ismethod(item):
                 item = item.__func__
             if type(item) is CACHED_FUNCTION:
@@ -185,21 +216,31 @@ class Attributes:
             for part, container in enumerate(containers_of(item)):
                 self._code |= dict.fromkeys(type(item).__mro__)
                 self._parents.add(place)
-                holder = Holder(
-                    prefix, container, entries(container), place, part, container is item
-                )
+                # A parameter group is like an object: its `lr` changes apart from its `params`.
+                is_collection = container is item and id(item) not in self._groups
+                before = entries(container)
+                holder = Holder(prefix, container, before, place, part, is_collection, self.labels)
                 queue.extend(self._hold(holder))
 
     def _hold(self, holder: Holder) -> Iterator[tuple[str, Any, Place]]:
         self.holders.append(holder)
         for key, value in holder.before.items():
             name = holder.name(key)
-            if isinstance(value, torch.Tensor):
+            if self._optimisers is None and id(value) in self.labels and _is_trainable(value):
+                self._names[holder, key] = self.labels[id(value)]
+            elif isinstance(value, torch.Tensor):
                 while name in self.tensors:  # Such as a global that is named like a buffer.
                     name += "_"
                 self.tensors[name], self._names[holder, key] = value, name
-            elif key not in REGISTRIES + _CACHES:
+                self.labels.setdefault(id(value), name)
+            elif key not in _CACHES and not (isinstance(key, str) and key in REGISTRIES):
                 yield f"{name}.", value, (holder, key)
+
+    def _hold_gradients(self) -> None:
+        for name, tensor in list(self.tensors.items()):
+            if id(tensor) not in self.gradients and _is_trainable(tensor):
+                own = self.gradients[id(tensor)] = Gradient(tensor, tensor)
+                list(self._hold(Holder(f"{name}.", own, entries(own), None, 0, False, {})))
 
     def _walk_code(self, code: Any) -> None:
         if isinstance(code, type):
@@ -223,6 +264,12 @@ def borrowed(declarations: Declarations) -> Iterator[Attributes]:
         yield Attributes(model, functions)
     finally:
         untouched.restore()
+
+
+def _is_trainable(tensor: torch.Tensor) -> bool:
+    with without_function_modes():
+        is_leaf = tensor.is_leaf and not isinstance(tensor, FakeTensor)
+        return is_leaf and (tensor.requires_grad or isinstance(tensor, nn.Parameter))
 
 
 def _same(before: Any, now: Any) -> bool:

@@ -12,8 +12,10 @@ from pathlib import PurePath
 from typing import Any
 
 import numpy as np
-from attrs import frozen
-from torch import nn
+from attrs import define, frozen
+from torch import Tensor, nn
+
+from multientry.lowering.upstream.tracing import without_function_modes
 
 ABSENT = object()
 REGISTRIES = ("_parameters", "_buffers", "_modules")
@@ -31,6 +33,14 @@ class Variable:
     name: str
 
 
+@define(eq=False)
+class Gradient:
+    """What autograd keeps on a parameter. `tensor` is `original`, or a copy that took its place."""
+
+    original: Tensor
+    tensor: Tensor
+
+
 @frozen(eq=False)
 class _Slots:
     owner: object
@@ -38,7 +48,7 @@ class _Slots:
 
 
 def containers_of(item: Any) -> list[Any]:
-    """Where an object keeps its data. PyTorch's, Python's and our own objects have none to show."""
+    """Where an object keeps its data. Of PyTorch's objects, only modules and optimisers show it."""
     if isinstance(item, nn.Module):
         return [*(vars(item)[registry] for registry in REGISTRIES), vars(item)]
     if isinstance(item, dict | list | tuple | deque | set | types.CellType | np.ndarray | Variable):
@@ -49,7 +59,9 @@ def containers_of(item: Any) -> list[Any]:
         return [item]
     if isinstance(item, type):
         return [item] if is_users(item) else []
-    if _is_foreign(type(item)) and not isinstance(item, types.SimpleNamespace):
+    is_open = isinstance(item, types.SimpleNamespace)
+    is_open |= _module_name(type(item)).startswith("torch.optim")
+    if _is_foreign(type(item)) and not is_open:
         return []
     members = {
         name: member
@@ -93,6 +105,9 @@ def entries(container: Any) -> dict[Any, Any]:
     match container:
         case dict():
             return dict(container)
+        case Gradient(_, tensor):
+            with without_function_modes():
+                return {"grad": tensor.grad, "requires_grad": tensor.requires_grad}
         case Variable(scope, name):
             return {name: scope[name]} if name in scope else {}
         case _Slots(owner, members):
@@ -116,6 +131,9 @@ def put(container: Any, key: Any, value: Any) -> None:
     match container:
         case Variable(scope, name):
             scope[name] = value
+        case Gradient(_, tensor):
+            with without_function_modes():
+                setattr(tensor, key, value)
         case _Slots(owner, members):
             members[key].__set__(owner, value)
         case type():
@@ -153,7 +171,7 @@ def refill(container: Any, before: dict[Any, Any]) -> None:
     for key, value in before.items():
         if now.get(key, ABSENT) is not value:
             put(container, key, value)
-    if isinstance(container, dict) and list(container) != list(before):
+    if isinstance(container, dict) and list(map(id, container)) != list(map(id, before)):
         container.clear()  # The order of a dict's keys is part of what it holds.
         container.update(before)
 

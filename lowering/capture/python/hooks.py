@@ -35,6 +35,7 @@ class Tracer(Protocol):
 
 
 TRACER: ContextVar[Tracer] = ContextVar("tracer")
+_APPLY = vars(torch.autograd.Function)["apply"].__func__
 
 
 class Hooks:
@@ -48,6 +49,8 @@ class Hooks:
             return _STAND_INS[id(function)]
         if kind is FunctionType:
             return self._function(function)
+        if kind is MethodType and function.__func__ is _APPLY:
+            return functools.partial(_apply, function)
         if kind is MethodType:
             return MethodType(self.callee(function.__func__), function.__self__)
         if kind is functools.partial:
@@ -131,6 +134,15 @@ def _next(iterator: Any, *default: Any) -> Any:
     if TRACER.get().existed(iterator):
         raise Refusal("advances an iterator that outlasts the call.", "Count with a number.")
     return next(iterator, *default)
+
+
+def _apply(apply: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """No mode sees the call of an `autograd.Function`, so it would miss a buffer's graph."""
+
+    def traced(arg: Any) -> Any:
+        return arg.view_as(arg) if type(arg) is torch.Tensor else arg
+
+    return apply(*map(traced, args) if torch.is_grad_enabled() else args, **kwargs)
 
 
 def _pow(base: Any, exponent: Any) -> Any:

@@ -3,6 +3,7 @@
 import functools
 import math
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -110,6 +111,11 @@ def _divmod(left: Any, right: Any) -> Any:
     return (left // right, left % right) if _varies((left, right)) else divmod(left, right)
 
 
+def _is_compiling() -> bool:
+    """An optimiser that is being compiled works out its step size in float32, unlike eager."""
+    return not sys._getframe(1).f_globals.get("__name__", "").startswith("torch.optim")
+
+
 STAND_INS: dict[Any, Callable[..., Any]] = {
     len: _length,
     int: _converter(int, torch.sym_int),
@@ -121,7 +127,7 @@ STAND_INS: dict[Any, Callable[..., Any]] = {
     type: _type,
     **{builtin: _text(builtin) for builtin in (str, repr, format)},
     **{getattr(math, name): _converter(getattr(math, name), f) for name, f in symbolic_math()},
-    torch.compiler.is_compiling: lambda: True,
+    torch.compiler.is_compiling: _is_compiling,
     torch.compiler.is_exporting: lambda: True,
     torch.compile: lambda model=None, **_options: model if model is not None else lambda f: f,
 }

@@ -13,6 +13,7 @@ from multientry.lowering.capture.python import containers
 from multientry.lowering.capture.python.assignments import BadAssignment
 from multientry.lowering.capture.python.attributes import Attributes, Change, Holder, Place
 from multientry.lowering.capture.python.containers import ABSENT
+from multientry.lowering.capture.python.learning import Learning
 from multientry.lowering.capture.python.structure import (
     Kept,
     Pieces,
@@ -39,7 +40,7 @@ class Variables:
     """
 
     def __init__(self, attributes: Attributes) -> None:
-        self.attributes = attributes
+        self.attributes, self.learning = attributes, Learning()
         self.places: dict[Place, str] = {}
         self.varying: set[str] = set()
         self.pinned: set[str] = set()
@@ -48,7 +49,6 @@ class Variables:
         self.is_fresh = True
         self._fixed: dict[str, Kept] = {}
         self._owned: dict[Holder, int] = {}
-        self._tensor_names = {id(tensor): name for name, tensor in attributes.tensors.items()}
 
     def restart(self) -> None:
         self._fixed.clear()
@@ -134,7 +134,11 @@ class Variables:
             return self._if_old(name, value)
 
         roots = zip(self.places.values(), self.values(), strict=True)
-        return take_apart(roots, keep, self._tensor_names)
+        fixed = self._fixed.keys() - self.varying
+        pieces = take_apart(roots, keep, self.attributes.labels)
+        if not fixed.isdisjoint(self.varying):
+            raise Restart
+        return pieces
 
     def _if_old(self, name: str, value: Any) -> Kept | None:
         """An object that export found, and that is no variable's own, stands for itself."""
@@ -145,8 +149,6 @@ class Variables:
         if constant is not None and self._fixed.setdefault(name, constant) == constant:
             return constant
         self.varying.add(name)
-        if name in self._fixed:
-            raise Restart
         return None
 
     def _if_pinned(self, name: str, number: Any, kind: str) -> Kept | None:
@@ -194,6 +196,8 @@ def _ancestors(holder: Holder) -> Iterable[Place]:
 
 
 def _is_like(place: Place, new: Any) -> bool:
+    if isinstance(place[0].container, containers.Gradient):
+        return False  # As a variable, a gradient that no later call reads takes no memory.
     old = place[0].before.get(place[1])
     are_tensors = isinstance(old, Tensor) and isinstance(new, Tensor)
     return are_tensors and (new.dtype, shape_of(new.shape)) == (old.dtype, old.shape)  # type: ignore[union-attr]
