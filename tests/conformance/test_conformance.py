@@ -3,6 +3,7 @@
 import importlib.util
 
 import cases
+import learning
 import numerics
 import pytest
 import python_state
@@ -17,7 +18,8 @@ TOLERANCE = {"rtol": 2e-3, "atol": 1e-4}
 NOTES = {"MemoAndNotesOnSelf": ["size", "memo"]}
 EVERY_WAY = [(b, s) for b in ("portable", "xnnpack") for s in ("shared", "caller")]
 RUNS = [(case, *way) for case in cases.CASES for way in EVERY_WAY]
-RUNS += [(case, *way) for case in numerics.CASES + python_state.CASES for way in EVERY_WAY[1:3]]
+OTHERS = numerics.CASES + python_state.CASES + learning.CASES
+RUNS += [(case, *way) for case in OTHERS for way in EVERY_WAY[1:3]]
 
 
 @pytest.mark.parametrize(("case", "backend", "state"), RUNS, ids=lambda x: getattr(x, "name", x))
@@ -38,4 +40,19 @@ def test_a_case_matches_eager(case, backend, state, tmp_path):
             expected = getattr(eager, name)(*theirs)
         actual = getattr(session, name)(*ours)
         torch.testing.assert_close((actual, ours), (expected, theirs), equal_nan=True, **TOLERANCE)
-        assert_same_state(session, eager, initial, NOTES.get(case.name, ()), **TOLERANCE)
+        if case.gradients:
+            assert_same_training(session, eager, model)
+        else:
+            assert_same_state(session, eager, initial, NOTES.get(case.name, ()), **TOLERANCE)
+
+
+def assert_same_training(session, eager, untouched):
+    """A gradient is state only if a later call reads it. Weights and moments always are."""
+    expected, grads = eager.state_dict(), {}
+    for name, weight in eager.named_parameters():
+        moments = eager.optimiser.state.get(weight, {})
+        expected |= {f"optimiser.state.{name}.{key}": x for key, x in moments.items()}
+        grads[f"{name}.grad"] = weight.grad
+    actual = untouched.state_dict() | dict(session.state)
+    expected |= {name: grad for name, grad in grads.items() if name in actual}
+    torch.testing.assert_close({name: actual[name] for name in expected}, expected, **TOLERANCE)

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable
 from contextvars import ContextVar
-from types import FunctionType, MethodType
+from types import BuiltinMethodType, FunctionType, MethodType
 from typing import Any, Protocol
 
 import torch
@@ -35,7 +35,6 @@ class Tracer(Protocol):
 
 
 TRACER: ContextVar[Tracer] = ContextVar("tracer")
-_APPLY = vars(torch.autograd.Function)["apply"].__func__
 
 
 class Hooks:
@@ -49,7 +48,7 @@ class Hooks:
             return _STAND_INS[id(function)]
         if kind is FunctionType:
             return self._function(function)
-        if kind is MethodType and function.__func__ is _APPLY:
+        if kind in (MethodType, BuiltinMethodType) and _is_apply(function):
             return functools.partial(_apply, function)
         if kind is MethodType:
             return MethodType(self.callee(function.__func__), function.__self__)
@@ -134,6 +133,11 @@ def _next(iterator: Any, *default: Any) -> Any:
     if TRACER.get().existed(iterator):
         raise Refusal("advances an iterator that outlasts the call.", "Count with a number.")
     return next(iterator, *default)
+
+
+def _is_apply(method: Any) -> bool:
+    is_function = issubclass(type(method.__self__), type(torch.autograd.Function))
+    return is_function and method.__name__ == "apply"
 
 
 def _apply(apply: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
