@@ -40,9 +40,8 @@ class PythonValues:
         if not self._variables:
             return copier(buffers), None
         attributes, fixed = self._attributes, set(map(id, weights))
-        edits = {
-            p: value for p, value in attributes.edits().items() if self.holds(attributes.name(p))
-        }
+        with attributes.keyed_by_originals():
+            edits = {p: x for p, x in attributes.edits().items() if self.holds(attributes.name(p))}
 
         def keep(name: str, value: Any) -> Kept | None:
             is_old = id(value) in attributes.met and not isinstance(value, tuple)

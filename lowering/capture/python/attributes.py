@@ -92,6 +92,7 @@ class Attributes:
         # Optimisers are walked last, so that the parameters in them keep the model's names.
         self._optimisers: list[tuple[str, Any, Place | None]] | None = []
         self._groups: set[int] = set()
+        self._states: list[dict[Any, Any]] = []
         self._walk("", model)
         self.own = tuple(self.tensors)
         for function in self.functions:
@@ -107,6 +108,7 @@ class Attributes:
         optimisers, self._optimisers = self._optimisers, None
         for prefix, optimiser, place in optimisers:
             self._groups.update(map(id, optimiser.param_groups))
+            self._states.append(optimiser.state)
             self._walk(prefix, optimiser, place)
         self._hold_gradients()
 
@@ -124,7 +126,7 @@ class Attributes:
     def assign(self, tensors: Mapping[str, torch.Tensor]) -> None:
         """For attributes that are as they were found."""
         new: dict[Holder, dict[Any, Any]] = defaultdict(dict)
-        self._move_gradients({id(self.tensors[name]): new for name, new in tensors.items()})
+        self._train_copies(tensors)
         for (holder, key), name in self._names.items():
             if name in tensors:
                 new[holder][key] = tensors[name]
@@ -137,13 +139,25 @@ class Attributes:
                 items = (holder.before | new[holder]).values()
                 new[parent][key] = getattr(kind, "_make", kind)(items)
 
-    def _move_gradients(self, copies: Mapping[int, torch.Tensor]) -> None:
+    def _train_copies(self, tensors: Mapping[str, torch.Tensor]) -> None:
         """A parameter's copy is trained in its place, and takes over its optimiser's state."""
-        for holder in self.holders:
-            container = holder.container
-            if isinstance(container, Gradient) and id(container.original) in copies:
-                container.tensor = copies[id(container.original)]
-                container.tensor.requires_grad_(holder.before["requires_grad"])
+        with self.keyed_by_originals():
+            for identity, gradient in self.gradients.items():
+                if (new := tensors.get(self.labels[identity])) is not None:
+                    old = gradient.original
+                    gradient.tensor = new.requires_grad_(old.requires_grad)
+                    new.grad = None if old.grad is None else old.grad.to(new.dtype, copy=True)
+
+    @contextmanager
+    def keyed_by_originals(self) -> Iterator[None]:
+        """Inside, optimisers know each parameter as it was found, and not by its copy."""
+        self._rename_keys({id(g.tensor): g.original for g in self.gradients.values()})
+        yield
+        self._rename_keys({id(g.original): g.tensor for g in self.gradients.values()})
+
+    def _rename_keys(self, keys: Mapping[int, torch.Tensor]) -> None:
+        for state in self._states:
+            containers.refill(state, {keys.get(id(key), key): x for key, x in state.items()})
 
     def with_copies_of(self, names: Iterable[str]) -> "Attributes":
         """The attributes after each of these tensors is replaced by a copy of its own."""
@@ -152,9 +166,8 @@ class Attributes:
 
     def changes(self) -> dict[str, Any]:
         """What each name that was assigned, added or deleted holds now."""
-        return {
-            self.name(change.place): change.value for change in self.compare() if change.is_leaf
-        }
+        with self.keyed_by_originals():
+            return {self.name(c.place): c.value for c in self.compare() if c.is_leaf}
 
     def compare(self, ignored: Callable[[Place], bool] = lambda place: False) -> Iterator[Change]:
         """A new tuple, list or object in the place of one like it is a change to its items."""
