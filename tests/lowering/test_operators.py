@@ -118,6 +118,7 @@ SAME_AS_EAGER = {
     "the sign of zero": (lambda x: (1 / x.abs(), x.norm(-1)), SPECIAL[:4]),
     "floats to bytes": (lambda x: x.byte(), torch.tensor([-1, 300, 2**32 + 5]).double()),
     "a fill is dense": (lambda x: x.t().masked_fill(x.t() > 0, 1).view(-1), floats(3, 4)),
+    "NaN through distances": (lambda x: F.pdist(x, INF), SPECIAL[:12].view(6, 2)),
     "float floors": (lambda x: (x // 0.1, x // -0.0, x % -0.7), torch.arange(-150, 150) * 0.3),
     "float powers": (lambda x: (x**1.5, 2**x, x**x, x.norm(3)), floats(20).abs()),
     "integer division": (

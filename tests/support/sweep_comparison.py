@@ -36,7 +36,7 @@ UNORDERED_TIES = ("topk", "kthvalue", "median", "nanmedian", "mode")
 # Given NaN or infinity, these may give NaN in places where eager has a number.
 # docs/operators.md explains each.
 SPREADS_NAN = (
-    *("fft.*", "stft", "*_aa", "*interpolate.*linear"),
+    *("fft.*", "stft", "*_aa", "*dot_product*attention*", "*interpolate.*linear"),
     *("*multi*margin_loss", "nn.Multi*MarginLoss", "*embedding_bag"),
     *("geqrf", "ormqr", "svd", "pinverse", "cholesky_*", "triangular_solve", "linalg.*"),
 )
@@ -48,6 +48,10 @@ UNDEFINED = {
         *("*layer_norm", "*group_norm", "*batch_norm*", "*instance_norm"),
         *("nn.LayerNorm", "nn.GroupNorm", "nn.BatchNorm*", "nn.InstanceNorm*"),
     ),
+    "infinities": ("linalg.lstsq*",),
+    # A power of 1.5 takes these through subnormal numbers.
+    "tiny": ("nn.LPPool*",),
+    "zeros": ("linalg.cond",),
     "size 0": ("nn.functional.scaled_dot_product_attention",),
 }
 # Eager multiplies the weights by the padding, and a file may skip it. So their weights stay finite.

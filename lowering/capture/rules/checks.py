@@ -10,6 +10,7 @@ from torch import Tensor
 
 from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.capture.rules import rule
+from multientry.lowering.capture.rules.views import require
 
 aten = torch.ops.aten
 
@@ -21,13 +22,12 @@ def item(recorder: Recorder, x: Tensor) -> Any:
 
 @rule(aten._assert_async.default, aten._assert_async.msg)
 def assert_async(recorder: Recorder, x: Tensor, message: str = "an assertion failed") -> None:
-    holds: Any = x.bool().item()
-    torch._check(holds, lambda: message)
+    require(recorder, x.bool().item(), message)
 
 
 @rule(aten._assert_scalar.default)
 def assert_scalar(recorder: Recorder, condition: Any, message: str) -> None:
-    torch._check(condition, lambda: message)
+    require(recorder, condition, message)
 
 
 @rule(aten._is_all_true.default)

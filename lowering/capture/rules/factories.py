@@ -13,6 +13,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true as certa
 
 from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.capture.rules import rule
+from multientry.lowering.capture.rules.views import require
 from multientry.lowering.ir.graph import Value
 from multientry.lowering.ir.sizes import plain, shape_of
 from multientry.lowering.upstream.kernels import by_name, call_with
@@ -57,7 +58,7 @@ def arange(recorder: Recorder, start: Any, end: Any, step: Any, dtype: Any, *_wh
             start, step = math.trunc(start), math.trunc(step)
         steps = torch.arange(count).to(torch.float64) * step + start
         return steps.to(dtype or torch.get_default_dtype())
-    torch._check((end - start) * step >= 0, lambda: "a range ends before it starts")
+    require(recorder, (end - start) * step >= 0, "a range ends before it starts")
     count = -((start - end) // step) if not certain(step == 1) else end - start
     value = recorder.writer.arange(plain(count), plain(start), plain(step))
     return recorder.tensor(recorder.writer.cast(value, dtype or torch.int64))

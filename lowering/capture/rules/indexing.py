@@ -213,25 +213,27 @@ def scatter_add_(recorder: Recorder, x: Tensor, dim: int, index: Tensor, update:
 
 @rule(aten.slice_scatter.default)
 def slice_scatter(recorder: Recorder, x: Tensor, update: Tensor, *where: Any) -> Tensor:
-    return _scattered(x, update, aten.slice.Tensor, where)
+    return _scattered(recorder, x, update, aten.slice.Tensor, where)
 
 
 @rule(aten.select_scatter.default)
 def select_scatter(recorder: Recorder, x: Tensor, update: Tensor, *where: Any) -> Tensor:
-    return _scattered(x, update, aten.select.int, where)
+    return _scattered(recorder, x, update, aten.select.int, where)
 
 
 @rule(aten.diagonal_scatter.default)
 def diagonal_scatter(recorder: Recorder, x: Tensor, update: Tensor, *where: Any) -> Tensor:
     """The decomposition copies by `storage_offset()`, which a traced view does not report."""
-    return _scattered(x, update, aten.diagonal.default, where)
+    return _scattered(recorder, x, update, aten.diagonal.default, where)
 
 
-def _scattered(x: Tensor, update: Tensor, view: Any, where: tuple[Any, ...]) -> Tensor:
+def _scattered(
+    recorder: Recorder, x: Tensor, update: Tensor, view: Any, where: tuple[Any, ...]
+) -> Tensor:
     result = x.clone()
     part = view(result, *where)
     for own, size in zip(update.shape, part.shape, strict=True):
-        torch._check(own == size, lambda: "the source does not fit the destination")
+        require(recorder, own == size, "the source does not fit the destination")
     part.copy_(update)
     return result
 

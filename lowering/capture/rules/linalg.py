@@ -8,6 +8,7 @@ from torch import Tensor
 from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.capture.rules import rule
 from multientry.lowering.capture.rules.householder import doubled
+from multientry.lowering.capture.rules.operators import record
 from multientry.lowering.capture.rules.unchecked import count_up, pick, slices
 from multientry.lowering.capture.rules.views import require
 
@@ -150,6 +151,15 @@ def cholesky_solve(recorder: Recorder, x: Tensor, factor: Tensor, upper: bool) -
     lower = doubled(factor.mH if upper else factor)
     half = torch.linalg.solve_triangular(lower, doubled(x), upper=False)
     return torch.linalg.solve_triangular(lower.mH, half, upper=True).to(x.dtype)
+
+
+@rule(aten._pdist_forward.default)
+def pdist(recorder: Recorder, x: Tensor, order: float) -> Any:
+    """The kernel passes over NaN when it takes the greatest difference."""
+    if order != torch.inf:
+        return NotImplemented
+    greatest = record(recorder, aten._pdist_forward.default, (x, order), {})
+    return greatest.masked_fill(torch.pdist(x, 1).isnan(), torch.nan)
 
 
 @rule(aten.cholesky_inverse.default)

@@ -14,6 +14,7 @@ from torch.nn.functional import linear
 from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.capture.rules import rule
 from multientry.lowering.capture.rules.control import loop
+from multientry.lowering.capture.rules.views import require
 from multientry.lowering.ir.regions import Selection, gather, scatter
 from multientry.lowering.ir.sizes import dense_strides, shape_of
 
@@ -63,7 +64,7 @@ def _scan(
         written = scatter(writer, recorder.read(outputs), place, recorder.read(new[0]))
         return [time + 1, recorder.tensor(written), *new]
 
-    torch._check(length >= 1, lambda: "a recurrent layer got an empty sequence")
+    require(recorder, length >= 1, "a recurrent layer got an empty sequence")
     first = [torch.zeros((), dtype=torch.int64), x.new_zeros(length, *start[0].shape), *start]
     _, outputs, *last = loop(recorder, lambda time, *_: time < length, step, first)
     return outputs, last
