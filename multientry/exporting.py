@@ -89,8 +89,16 @@ def _say_memory(output: Path) -> None:
     from multientry.sessions.loading import read_manifest
 
     manifest = read_manifest(output)
+    # A delegate widens the weights that the file stores in 16 bits.
+    widened = sum(
+        constant.nbytes
+        for constant in manifest.constants
+        if constant.dtype in ("float16", "bfloat16")
+        and constant.places != ("constant segment",)
+        and not manifest.quantize
+    )
     parts = {
-        "weights": output.stat().st_size,
+        "weights": output.stat().st_size + widened,
         "state": sum(block.nbytes for block in manifest.blocks),
         "scratch": max(method.cost.scratch for method in manifest.methods),
     }

@@ -14,8 +14,16 @@ from multientry.state.errors import Error
 
 _MERGE = 'Merge it into the weights instead, with lora="merge".'
 # An adapter with any of these is more than a pair of matrices and one scale for each layer.
-_EXTRAS = ("use_dora", "lora_bias", "modules_to_save", "rank_pattern", "alpha_pattern")
-_EXTRAS += ("alora_invocation_tokens", "trainable_token_indices", "target_parameters")
+_EXTRAS = (
+    "use_dora",
+    "lora_bias",
+    "modules_to_save",
+    "rank_pattern",
+    "alpha_pattern",
+    "alora_invocation_tokens",
+    "trainable_token_indices",
+    "target_parameters",
+)
 
 
 def base_model(model: Any) -> Any:

@@ -36,7 +36,7 @@ class Mixer:
     width: int
 
 
-def find_mixers(model: nn.Module, state: Iterable[torch.Tensor], step: Callable[[], Any]) -> Any:
+def find_mixers(model: Any, state: Iterable[torch.Tensor], step: Callable[[], Any]) -> Any:
     """Watches one `step`. Gives None if state is touched outside modules that a loop can wrap."""
     running: list[str] = []
     # For each module: its calls, its result, and the layers that were done when it touched state.

@@ -53,7 +53,7 @@ def export_pretrained(
         try:
             builder = recipe(model, **options)
             examples = _examples(builder)
-            calls = {}
+            calls: dict[str, Any] = {}
             if calibration is not None:
                 calls["calibration"] = _calibration_calls(examples, tokenizer, calibration)
             program = builder.export(**export_options, **calls)

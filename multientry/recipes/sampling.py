@@ -93,7 +93,7 @@ class Sampler:
         return scores
 
     def _drawn(self, scores: Any) -> int:
-        top_k, top_p = self.settings["top_k"], self.settings["top_p"]
+        top_k, top_p = int(self.settings["top_k"]), self.settings["top_p"]
         if not numpy.isfinite(scores.max()):
             raise Error("The model gave logits that are not finite.", "Check its weights.")
         tokens = numpy.arange(len(scores))
