@@ -4,13 +4,15 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import sympy
 from attrs import evolve, frozen
 
 from multientry.lowering.capture.declarations import MethodDeclaration
 from multientry.lowering.capture.dimensions import dynamic_sizes
+from multientry.lowering.capture.log import first_missing, logged_numbers
 from multientry.lowering.capture.method import CapturedMethod, capture_method
 from multientry.lowering.capture.python.capacities import Length, Step, capacities
-from multientry.lowering.capture.python.forms import Form, State, widened
+from multientry.lowering.capture.python.forms import Form, State, Unknown, widened
 from multientry.lowering.capture.python.loading import TRIAL_ITEMS, TRIAL_LENGTH, unbounded
 from multientry.lowering.capture.python.paths import TooManyPaths
 from multientry.lowering.capture.python.structure import Kept, kept
@@ -58,6 +60,8 @@ class Exploration:
             try:
                 explored = self._reachable()
                 self._settle_sizes(explored)
+                for form, methods in explored.methods.items():
+                    self._check_numbers(form, methods)
             except Restart:
                 continue
             for methods in zip(*explored.methods.values(), strict=True):
@@ -135,6 +139,28 @@ class Exploration:
                 model.capacities[size.name] = model.bound(size.tensor) or TRIAL_ITEMS
             raise Restart
 
+    def _check_numbers(self, form: Form, methods: list[CapturedMethod]) -> None:
+        """Code can tell a symbolic number from a real one by its type or text. So each method
+        is also traced on real numbers, and must make no call then that it did not make before."""
+        real = form.example_numbers()
+        known = Form(form.example, {at: real.get(x, x) for at, x in form.numbers.items()})
+        for method in methods if real else ():
+            subject = method.subject
+            line = first_missing(
+                _calls(self._capture(subject.method, known), {}), _calls(method, real)
+            )
+            if line is not None:
+                names = {unknown.position.name for unknown in real}
+                error = Refusal(
+                    f"depends on the type or the text of {' or '.join(sorted(names))}, which varies.",
+                    "Compute with the number itself.",
+                    method=subject.method.name,
+                    line="" if line == "result" else line,
+                )
+                vars(error)["suspects"] = names
+                self._narrow(form, error)
+                raise error
+
     def _check_count(self, forms: list[Form]) -> None:
         variables = self._model.variables
         if len(forms) <= _FORMS_WITH_FLAGS:
@@ -182,6 +208,14 @@ class Exploration:
         if found != model.capacities:
             model.capacities = found
             raise Restart
+
+
+def _calls(method: CapturedMethod, numbers: dict[Unknown, Any]) -> Iterator[Any]:
+    for _, trace in method.pieces:
+        own = trace.loaded.symbols
+        known = {s: sympy.sympify(n * 1) for u, n in numbers.items() for s in own[u].free_symbols}
+        for ending in trace.endings:
+            yield from logged_numbers(ending.log, known)
 
 
 def _steps(explored: Explored) -> Iterator[Step]:

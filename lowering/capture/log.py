@@ -1,7 +1,8 @@
 """The calls that traced code makes, for telling whether two traces took one path."""
 
 import math
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import sympy
@@ -41,6 +42,15 @@ def logged_numbers(log: list[Any], symbols: dict[Any, Any]) -> list[Any]:
                 yield from calls(entry.log)
 
     return [[line, *map(number, pytree.tree_leaves(call))] for line, *call in calls(log)]
+
+
+def first_missing(calls: Iterable[Any], others: Iterable[Any]) -> str | None:
+    """The line of the first call that is like none of the others."""
+    by_line: dict[str, dict[str, Any]] = defaultdict(dict)
+    for other in others:
+        by_line[other[0]][repr(other)] = other
+    missing = (c for c in calls if not any(alike(c, other) for other in by_line[c[0]].values()))
+    return next((call[0] for call in missing), None)
 
 
 def alike(left: Any, right: Any) -> bool:

@@ -1,7 +1,9 @@
 """PyTorch's symbolic sizes."""
 
+import functools
 from typing import Any
 
+import sympy
 import torch
 
 # `ShapeEnv.create_symbol` needs a source to name its symbol after.
@@ -48,10 +50,18 @@ def dims_in(collection: ShapesCollection, tensor: Any) -> Any:
 
 def evaluate_statically(shape_env: Any, expression: Any) -> Any:
     """The value that the ranges and the checks so far prove, or None. It adds no guard."""
+    if expression.has(sympy.oo, -sympy.oo, sympy.nan):  # Its intervals fail on these.
+        return None
     return shape_env._maybe_evaluate_static(expression)
 
 
 def symbolic_math() -> list[tuple[str, Any]]:
-    """The functions of `math` that PyTorch can apply to a symbolic number, by name."""
-    names = ("sqrt", "log2", "sin", "cos", "tan", "sinh", "cosh", "tanh", "asin", "acos", "atan")
-    return [(name, getattr(torch, f"_sym_{name}")) for name in names]
+    """Functions of `math` for a symbolic number, by name. PyTorch offers only some of them."""
+
+    def apply(name: str, number: Any) -> Any:
+        node = torch.sym_float(number).node
+        expression = getattr(functions, f"OpaqueUnaryFn_{name}")(node.expr)
+        return node.shape_env.create_symfloatnode(expression, hint=None)
+
+    names = ("sqrt", "exp", "log", "log2", "sin", "cos", "tan", "sinh", "cosh", "tanh")
+    return [(name, functools.partial(apply, name)) for name in (*names, "asin", "acos", "atan")]

@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import itertools
+import math
 from collections import deque
 
 import pytest
@@ -130,6 +131,22 @@ def keeps_the_old_value_of_a_buffer(s, x):
     return before + s.total
 
 
+def remembers_the_best(s, x):
+    if x.sum().item() > s.best:
+        s.best, s.none = x.sum().item(), x.clone()
+    return s.none * s.best
+
+
+def follows_a_schedule(s, x):
+    s.a += 1
+    return x * math.exp(-s.a / 10) + math.log(s.a) + (1 - 0.9**s.a) + min(1.0, s.a / 5)
+
+
+def counter_is_text(s, x):
+    s.a = (s.a + 1) % 3
+    return x * {"k0": 2, "k1": 3}.get("k%s" % s.a, 5)  # noqa: UP031
+
+
 def tracker(s, x):
     if s.a % 3 == 0 or x.mean() > 0:
         y, s.none = s.lstm(x[None], s.none)
@@ -141,7 +158,7 @@ def tracker(s, x):
 def model():
     containers = {"ring": [torch.zeros(4) for _ in range(3)], "table": {}, "items": []}
     layers = {"lstm": nn.LSTM(4, 2), "weight": torch.randn(4)}
-    plain = {"a": 0, "b": 0, "none": None, "flag": False, "phase": Phase.QUIET}
+    plain = {"a": 0, "b": 0, "best": -math.inf, "none": None, "flag": False, "phase": Phase.QUIET}
     return module(total=torch.zeros(4), recent=deque(maxlen=2), **containers, **layers, **plain)
 
 
@@ -163,6 +180,9 @@ def model():
         two_names_for_one_tensor,
         starts_from_a_weight,
         keeps_the_old_value_of_a_buffer,
+        remembers_the_best,
+        follows_a_schedule,
+        counter_is_text,
         tracker,
     ],
 )
@@ -402,6 +422,18 @@ def test_what_a_file_cannot_keep_is_refused_by_name():
         Twins(model(), step=(keeps_a_distribution, X))
     with pytest.raises(multientry.Error, match="an iterator"):
         Twins(module(counter=itertools.count()), step=(counts_with_an_iterator, X))
+
+
+def test_code_that_could_tell_a_stored_number_from_an_int_is_refused():
+    def step(s):
+        s.a += 1
+        match s.a:
+            case int():
+                return 1
+        return 2
+
+    with pytest.raises(multientry.Error, match="depends on the type or the text of a"):
+        Twins(model(), step=step)
 
 
 def test_forms_past_the_limit_are_refused_by_name():

@@ -93,6 +93,16 @@ class Form:
         shapes: dict[Slot, Any] = {slot: tuple(self.shape(slot)) for slot in self.example.slots}
         return shapes | {unknown.slot: unknown for unknown in self.unknowns}
 
+    def example_numbers(self) -> dict[Unknown, Any]:
+        """A value for each unknown that is no size: the first that it had, if that is known."""
+        firsts = {
+            u: self.example.numbers[u.position] for u in self.unknowns if not u.position.tensor
+        }
+        ones = {"bool": True, "int": 1, "float": 1.0}
+        return {
+            u: ones[u.position.kind] if isinstance(x, sympy.Basic) else x for u, x in firsts.items()
+        }
+
     def shape(self, slot: Slot) -> list[Any]:
         positions = (
             Position(f"{slot.name}.shape[{d}]", "int", slot.name) for d in range(slot.rank)

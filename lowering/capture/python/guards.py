@@ -31,6 +31,9 @@ def _guards(tree: ast.Module) -> dict[int, bool | None]:
                 truth = _truth(test, isinstance(node, ast.Assert))
                 lines = range(node.lineno, (test.end_lineno or node.lineno) + 1)
                 guards |= dict.fromkeys(lines, truth)
+    for node in ast.walk(tree):  # An error that is caught is a branch like any other.
+        if isinstance(node, ast.Try) and node.handlers:
+            guards |= dict.fromkeys(range(node.lineno, node.handlers[0].lineno))
     return guards
 
 
