@@ -77,9 +77,12 @@ class LiteralSpec:
 
 @frozen
 class GroupSpec:
-    """A container. `keys` are a dict's keys or a named tuple's fields, in the items' order."""
+    """A container. `keys` are a dict's keys or a named tuple's fields, in the items' order.
 
-    type: Literal["tuple", "list", "dict", "namedtuple"]
+    A result that is None on some paths is "optional": a bool that says it is present, and a value.
+    """
+
+    type: Literal["tuple", "list", "dict", "namedtuple", "optional"]
     items: "tuple[TensorSpec | NumberSpec | LiteralSpec | GroupSpec, ...]"
     keys: tuple[str | int, ...] = ()
     kind: Literal["group"] = "group"
@@ -87,7 +90,9 @@ class GroupSpec:
     def steps(self) -> list[str]:
         """How Python reaches each item."""
         keys = self.keys or range(len(self.items))
-        return [f".{key}" if self.type == "namedtuple" else f"[{key!r}]" for key in keys]
+        return [
+            f".{key}" if self.type in ("namedtuple", "optional") else f"[{key!r}]" for key in keys
+        ]
 
 
 Leaf = TensorSpec | NumberSpec | LiteralSpec

@@ -18,6 +18,7 @@ PROMISED = {
         "Error": None,
         "load": "(path)",
         "recipes": None,
+        "set_num_threads": "(count)",
         "verify": (
             "(builder, path, *, script=(), seed=0, sequences=6, length=32, rtol=None, atol=None)"
         ),

@@ -140,8 +140,10 @@ class Exploration:
             raise Restart
 
     def _check_numbers(self, form: Form, methods: list[CapturedMethod]) -> None:
-        """Code can tell a symbolic number from a real one by its type or text. So each method
-        is also traced on real numbers, and must make no call then that it did not make before."""
+        """Code can tell a symbolic number from a real one, by its type or its text.
+
+        So each method is also traced on real numbers, and must make no new call then.
+        """
         real = form.example_numbers()
         known = Form(form.example, {at: real.get(x, x) for at, x in form.numbers.items()})
         for method in methods if real else ():
@@ -152,7 +154,7 @@ class Exploration:
             if line is not None:
                 names = {unknown.position.name for unknown in real}
                 error = Refusal(
-                    f"depends on the type or the text of {' or '.join(sorted(names))}, which varies.",
+                    f"depends on the type or text of {' or '.join(sorted(names))}, which varies.",
                     "Compute with the number itself.",
                     method=subject.method.name,
                     line="" if line == "result" else line,

@@ -15,15 +15,16 @@ from multientry.lowering.capture.method import CapturedMethod
 from multientry.lowering.capture.python.forms import Form
 from multientry.lowering.capture.python.paths import Fork, Path, outcomes_of
 from multientry.lowering.capture.python.structure import DTYPES
+from multientry.lowering.capture.results import Results
 from multientry.lowering.capture.storage import FORM, Storage
 from multientry.lowering.capture.trace import Box, Ending, Trace
 from multientry.lowering.capture.trees import map_specs
 from multientry.lowering.ir.graph import Body, Function, Node, Op, Value
 from multientry.lowering.ir.sizes import Ranges, interval, plain, shape_of
 from multientry.lowering.ir.writer import Writer
-from multientry.lowering.upstream.symbolic import FloorDiv, functions
+from multientry.lowering.upstream.symbolic import FloorDiv
 from multientry.state.manifest import Check
-from multientry.state.signature import NumberSpec, Signature, leaves
+from multientry.state.signature import NumberSpec, Signature
 
 
 @frozen(eq=False)
@@ -62,8 +63,8 @@ def join(methods: dict[Form, CapturedMethod], storage: Storage) -> Entry:
         ranges.known[sizes[dimension]] = interval(low, high)
     writer = Writer(ranges)
     inputs = _inputs(writer, subject.sizes, traces[0], sizes)
-    spec = signatures.common_result(name, [e for trace in traces for e in trace.endings])
-    joiner = _Joiner(writer, storage, inputs, sizes, [leaf for _, leaf in leaves(spec, "")])
+    returned = Results(name, [ending for trace in traces for ending in trace.endings])
+    joiner = _Joiner(writer, storage, inputs, sizes, returned)
     outcome = joiner.forms(methods)
     assert outcome is not None
     for target, final in outcome.finals.items():
@@ -76,7 +77,9 @@ def join(methods: dict[Form, CapturedMethod], storage: Storage) -> Entry:
     fixed = {p: n for p, n in working[0].items() if all(p in other for other in working)}
     signature = Signature(
         tuple(signatures.parameters(subject, fixed, bounds, mutated)),
-        map_specs(spec, iter(outcome.results), functools.partial(signatures.bounded, ranges)),
+        map_specs(
+            returned.spec, iter(outcome.results), functools.partial(signatures.bounded, ranges)
+        ),
     )
     return Entry(
         Function(name, body, ranges), signature, doc=inspect.getdoc(subject.method.function) or ""
@@ -90,10 +93,10 @@ class _Joiner:
         storage: Storage,
         inputs: dict[int, Value],
         sizes: dict[Dimension, Any],
-        kinds: list[Any],
+        results: Results,
     ) -> None:
         self._writer, self._storage, self._inputs = writer, storage, inputs
-        self._sizes, self._kinds = sizes, kinds
+        self._sizes, self._results, self._kinds = sizes, results, results.kinds
         self.lines: dict[Value, str] = {}
 
     def forms(self, methods: dict[Form, CapturedMethod]) -> _Outcome | None:
@@ -154,11 +157,8 @@ class _Joiner:
             target = inliner.target(written)
             finals[target] = self._writer.view(inliner.renamed(final), target.shape)
             self.lines.setdefault(target, line)
-        results = [
-            _as_float(result) if kind == NumberSpec("float") else inliner.renamed(result)
-            for result, kind in zip(tree.outcome.results, self._kinds, strict=True)
-        ]
-        return _Outcome(results, finals)
+        results = self._results.of(self._writer, tree.outcome)
+        return _Outcome(list(map(inliner.renamed, results)), finals)
 
     def _refuse(self, check: Check) -> _Outcome | None:
         self._writer.node(Op.ASSERT, [False], check=check)
@@ -196,12 +196,6 @@ class _Joiner:
             if isinstance(kind, NumberSpec):
                 results[place] = writer.node(Op.ITEM, [results[place]], [sympy.Dummy()]).result
         return _Outcome(results, dict(zip(targets, merged, strict=True)))
-
-
-def _as_float(number: Any) -> Any:
-    if isinstance(number, sympy.Basic):
-        return functions.ToFloat(number) if number.is_integer else number
-    return float(number)
 
 
 def _inputs(

@@ -16,7 +16,7 @@ from multientry.lowering.capture.log import alike
 from multientry.lowering.capture.python.assignments import BadAssignment
 from multientry.lowering.capture.python.lines import line_of, line_that_causes
 from multientry.lowering.capture.python.paths import Fork, Path, outcomes_of
-from multientry.lowering.capture.signatures import common_result
+from multientry.lowering.capture.results import Results
 from multientry.lowering.capture.subject import Subject
 from multientry.lowering.capture.symbols import WIDEST_SPLIT, outcomes
 from multientry.lowering.capture.trace import Box, BranchOnDimensions, Ending, Failure, Trace, trace
@@ -24,6 +24,7 @@ from multientry.lowering.capture.trees import flatten
 from multientry.lowering.ir.graph import Body, Node, walk
 from multientry.state import limits
 from multientry.state.errors import Error, Refusal
+from multientry.state.signature import Spec
 
 
 @frozen(eq=False)
@@ -42,6 +43,9 @@ class CapturedMethod:
     def endings(self) -> list[Ending]:
         return [ending for _, piece in self.pieces for ending in piece.endings]
 
+    def result(self) -> Spec | None:
+        return Results(self.subject.method.name, self.endings).spec if self.endings else None
+
     def example_piece(self) -> tuple[Box, Trace] | None:
         return next((piece for piece in self.pieces if _has_example(piece[0])), None)
 
@@ -59,7 +63,8 @@ def capture_method(subject: Subject) -> CapturedMethod:
             break
         try:
             candidate = _captured(subject, {p: n for p, n in best.fixed.items() if p not in freed})
-            if _follows_eager(candidate, best, numbers):
+            is_alike = not best.endings or candidate.result() == best.result()
+            if is_alike and _follows_eager(candidate, best, numbers):
                 best = candidate
         except Error:
             continue
@@ -108,8 +113,6 @@ def _captured(subject: Subject, fixed: dict[int, Any], box: Box | None = None) -
                 method=subject.method.name,
                 line=line,
             )
-    if captured.endings:
-        common_result(subject.method.name, captured.endings)
     return captured
 
 
@@ -193,6 +196,10 @@ def _explained(subject: Subject, error: Exception, again: Callable[[], Any]) -> 
         line = line_that_causes(lambda: error.name in subject.model.attributes.changes(), again)
     if isinstance(error, Error):
         return error.located(name, line)
+    if isinstance(error, RuntimeError) and "integer multiplication overflow" in str(error):
+        # torch cannot even describe such a tensor, so it never reaches our own check of sizes.
+        cause = f"needs too large a tensor, and the limit is {limits.TENSOR_ELEMENTS:,} elements."
+        return Refusal(cause, limits.SMALLER, method=name, line=line)
     if isinstance(error, GuardOnDataDependentSymNode):
         return Refusal(
             f"needs, in Python, a number that is known only at run time and may have "

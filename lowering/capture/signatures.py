@@ -9,7 +9,7 @@ from attrs import evolve
 
 from multientry.lowering.capture.dimensions import Dimension, Scaled
 from multientry.lowering.capture.subject import Subject
-from multientry.lowering.capture.trace import Ending, Trace
+from multientry.lowering.capture.trace import Trace
 from multientry.lowering.capture.trees import describe, flatten, map_specs
 from multientry.lowering.ir.graph import Op
 from multientry.lowering.ir.sizes import Ranges
@@ -20,32 +20,10 @@ from multientry.state.signature import (
     NumberSpec,
     Parameter,
     Size,
-    Spec,
     TensorSpec,
-    leaves,
 )
 
 _PASSING: dict[Any, Any] = {kind: name for name, kind in PASSING.items()}
-
-
-def common_result(name: str, endings: Sequence[Ending]) -> Spec:
-    """The one spec of what all paths return. A number that is a float on any is a float."""
-
-    def as_float(spec: Leaf, is_float: bool) -> Leaf:
-        return NumberSpec("float") if is_float and spec == NumberSpec("int") else spec
-
-    kinds = [[leaf for _, leaf in leaves(ending.spec, "")] for ending in endings]
-    floats = [NumberSpec("float") in each for each in itertools.zip_longest(*kinds)]
-    specs = {map_specs(ending.spec, iter(floats), as_float) for ending in endings}
-    ranks = {tuple(len(getattr(x, "shape", ())) for x in ending.results) for ending in endings}
-    if len(specs) > 1 or len(ranks) > 1:
-        raise Refusal(
-            "returns another rank, dtype or structure on some of its paths, or for some sizes.",
-            "Return the same kind of result on each, such as an empty tensor in place of None. "
-            "Give squeeze the dimensions to drop.",
-            method=name,
-        )
-    return specs.pop()
 
 
 def accepted_sizes(name: str, traces: Sequence[Trace]) -> dict[Dimension, tuple[int, int]]:

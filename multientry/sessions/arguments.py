@@ -3,6 +3,7 @@
 Each part of a signature becomes a closure once, so that a call pays only for its comparisons.
 """
 
+import dataclasses
 import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -11,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from multientry.sessions.binding import pytree_children
 from multientry.sessions.notation import size_text, spec_text, value_text
 from multientry.sessions.parameters import binder
 from multientry.sessions.tensors import CPU, Unfit, as_tensor, dense, is_writable, share_memory
@@ -147,12 +149,21 @@ def _group_check(spec: GroupSpec, items: list[_Check], refusal: Callable[..., Er
         return isinstance(value, tuple | list) and len(value) == len(items)
 
     def check(value: Any, tensors: list[Tensor], given: list[Any]) -> None:
-        if not fits(value):
+        parts = value if isinstance(value, tuple | list | Mapping) else _parts(value, spec)
+        if not fits(parts):
             raise refusal(value_text(value))
         for key, item in keyed:
-            item(value[key], tensors, given)
+            item(parts[key], tensors, given)
 
     return check
+
+
+def _parts(value: Any, spec: GroupSpec) -> Any:
+    """The fields of a dataclass, or the children of another pytree, as export saw them."""
+    if not dataclasses.is_dataclass(value):
+        return pytree_children(value)
+    names = tuple(field.name for field in dataclasses.fields(value))
+    return [getattr(value, name) for name in names] if names == spec.keys else None
 
 
 _Inputs = list[tuple[str, TensorSpec | NumberSpec]]

@@ -14,6 +14,9 @@ import torch  # noqa: F401  The binding links against torch's libraries.
 from executorch.extension.pybindings import _C
 from executorch.version import __version__
 
+# Users register their own containers with this module, which has no public twin.
+from torch.utils import _pytree
+
 _SINCE_1_6 = not __version__.startswith("1.5.")
 # Whether `execute` reads the tensors of the last `set_inputs` anew.
 REREADS_INPUTS = _SINCE_1_6
@@ -87,3 +90,9 @@ def captured_log() -> Iterator[io.StringIO]:
     """Collects what the runtime would print to `sys.stderr`."""
     with _REDIRECTING, redirect_stderr(_ThreadLog()) as log:
         yield log
+
+
+def pytree_children(value: Any) -> list[Any] | None:
+    """The children of a value whose class is registered as a pytree."""
+    is_registered = type(value) in _pytree.SUPPORTED_NODES
+    return _pytree.tree_leaves(value, lambda node: node is not value) if is_registered else None

@@ -97,7 +97,7 @@ def _check_spec(spec: Spec, depth: int) -> None:
     elif isinstance(spec, NumberSpec):
         _require(not isinstance(spec.fixed, int) or abs(spec.fixed) <= 2**63, "an int is too large")
     elif isinstance(spec, GroupSpec):
-        keyed = spec.type in ("dict", "namedtuple")
+        keyed = spec.type in ("dict", "namedtuple", "optional")
         fits = len(_distinct(spec.keys)) == (len(spec.items) if keyed else 0)
         _require(fits, f"the keys of a {spec.type} do not fit its items")
         for item in spec.items:

@@ -7,6 +7,7 @@ import torch
 from attrs import field, frozen
 from torch import Tensor
 
+from multientry.lowering.capture.trees import children_of
 from multientry.sessions.notation import value_text
 
 
@@ -72,6 +73,10 @@ def named_leaves(where: str, tree: Any) -> Iterator[tuple[str, Any]]:
 
 
 def differences(where: str, actual: Any, eager: Any, tolerance: Tolerance) -> Iterator[Difference]:
+    if not isinstance(eager, dict) and (children := children_of(eager)) is not None:
+        eager = tuple(children.values())
+    if not isinstance(actual, dict) and (children := children_of(actual)) is not None:
+        actual = tuple(children.values())
     if isinstance(eager, dict) and isinstance(actual, dict) and eager.keys() == actual.keys():
         for key in eager:
             yield from differences(f"{where}[{key!r}]", actual[key], eager[key], tolerance)

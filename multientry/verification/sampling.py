@@ -8,7 +8,16 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from multientry.state.signature import GroupSpec, NumberSpec, Signature, Size, Spec, TensorSpec
+from multientry.lowering.capture.trees import map_leaves
+from multientry.state.signature import (
+    GroupSpec,
+    NumberSpec,
+    Signature,
+    Size,
+    Spec,
+    TensorSpec,
+    leaves,
+)
 
 Sizes = Literal["smallest", "largest", "any"]
 
@@ -32,8 +41,8 @@ class Sampler:
                 if spec.type == "dict":
                     items = dict(zip(spec.keys, spec.items, strict=True))
                     return {key: vary(items[key], item) for key, item in value.items()}
-                varied = map(vary, spec.items, value)
-                return type(value)(*varied) if hasattr(value, "_fields") else type(value)(varied)
+                specs = (leaf for _, leaf in leaves(spec, ""))
+                return map_leaves(lambda leaf: vary(next(specs), leaf), value)
             # One argument out of range spoils a call, so not all of them stray at once.
             strays = bold and self.random.random() < 0.7
             if isinstance(spec, TensorSpec):

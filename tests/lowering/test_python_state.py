@@ -147,6 +147,13 @@ def counter_is_text(s, x):
     return x * {"k0": 2, "k1": 3}.get("k%s" % s.a, 5)  # noqa: UP031
 
 
+def returns_none_until_ready(s, x):
+    s.a += 1
+    if s.a % 3:
+        return None
+    return x * 2, {"count": s.a, "peak": x[x > 0] if x[0] > 0 else None}
+
+
 def tracker(s, x):
     if s.a % 3 == 0 or x.mean() > 0:
         y, s.none = s.lstm(x[None], s.none)
@@ -183,6 +190,7 @@ def model():
         remembers_the_best,
         follows_a_schedule,
         counter_is_text,
+        returns_none_until_ready,
         tracker,
     ],
 )

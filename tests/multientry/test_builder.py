@@ -1,6 +1,7 @@
 """What can be declared, and that it then behaves as the Python does."""
 
 import copy
+import dataclasses
 from collections import namedtuple
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.export import Dim
+from torch.utils import _pytree as pytree
 from twins import BACKENDS, Twins, module
 
 import multientry
@@ -322,3 +324,34 @@ def test_a_filter_may_take_a_derivative_with_torch_func(derivative):
     pair = Twins(module(guess=torch.randn(3)), step=(step, (torch.ones(3),)))
     pair.call("step", torch.randn(3))
     pair.call("step", torch.randn(3))
+
+
+@dataclasses.dataclass(frozen=True)
+class Frame:
+    samples: torch.Tensor
+    gain: float
+
+
+class Bag:
+    def __init__(self, *items):
+        self.items = items
+
+
+pytree.register_pytree_node(Bag, lambda bag: (list(bag.items), None), lambda items, _: Bag(*items))
+
+
+def test_dataclasses_and_other_pytrees_are_arguments_and_results(tmp_path):
+    builder = multientry.Builder()
+    example = (Frame(torch.ones(3), 1.0), Bag(torch.ones(1), 2))
+
+    @builder.method(example=example, dynamic_shapes=([{0: Dim("n", max=8)}, None], None))
+    def step(s, frame, bag):
+        return Frame(frame.samples * frame.gain + bag.items[0], 0.5), Bag(bag.items[1] + 1)
+
+    builder.export().save(tmp_path / "a.pte")
+    session = multientry.load(tmp_path / "a.pte")
+    frame, (count,) = session.step(Frame(torch.ones(2), 3.0), Bag(torch.ones(1), 6))
+    assert (frame.samples.tolist(), frame.gain, count) == ([4, 4], 0.5, 7)
+    multientry.verify(builder, tmp_path / "a.pte", sequences=1)
+    with pytest.raises(multientry.Error, match="Argument frame of step is a value of type Bag"):
+        session.step(Bag(1), Bag(torch.ones(1), 6))
