@@ -2,8 +2,9 @@
 
 import contextlib
 import copy
+import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from multientry.lowering.capture.declarations import (
 )
 from multientry.lowering.capture.python.attributes import Attributes, borrowed
 from multientry.lowering.capture.python.merging import assign
+from multientry.lowering.upstream.pytrees import pytree
 from multientry.sessions.tensors import fill, same_bytes
 from multientry.state.manifest import RESET_STATE, Manifest
 from multientry.verification.draws import SameDraws
@@ -24,6 +26,8 @@ from multientry.verification.python_values import Checkpoint, Copier, PythonValu
 from multientry.verification.quantized import Quantized
 
 WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
+# What autograd says when it is asked about a tensor that was made under `no_grad`.
+_HAS_NO_GRAPH = re.compile(r"(does not|doesn't) require grad|requires_grad=False")
 
 
 @contextlib.contextmanager
@@ -62,6 +66,7 @@ class Eager:
             self._quantized = self._mode.rounded
         taken = self._initial.keys() | self._quantized.keys()
         self._originals = {n: t for n, t in attributes.tensors.items() if n not in taken}
+        self._take_gradients: set[str] = set()
         self._copy_weights()
 
     def restart(self) -> None:
@@ -114,9 +119,33 @@ class Eager:
             return entry.value
         if isinstance(entry, MethodDeclaration):
             first = (self._model,) if entry.takes_model else ()
-            with mode or contextlib.nullcontext(), self._mode, self._draws:
-                return entry.function(*first, *args, **kwargs)
+
+            def run() -> Any:
+                with (
+                    torch.set_grad_enabled(name in self._take_gradients),
+                    mode or contextlib.nullcontext(),
+                    self._mode,
+                    self._draws,
+                ):
+                    return entry.function(*first, *args, **kwargs)
+
+            return run() if name in self._take_gradients else self._try(name, run, (args, kwargs))
         return self.restart() if entry.only is None else self._reset(entry.only)
+
+    def _try(self, name: str, run: Callable[[], Any], arguments: Any) -> Any:
+        """A method runs under `no_grad` until it takes a gradient. That call is made again."""
+        before = self.checkpoint()
+        passed = [(x, x.clone()) for x in pytree.tree_leaves(arguments) if isinstance(x, Tensor)]
+        try:
+            return run()
+        except RuntimeError as error:
+            if not _HAS_NO_GRAPH.search(str(error)):
+                raise
+        self._take_gradients.add(name)
+        self.install(before)
+        for tensor, original in passed:
+            fill(tensor, original)
+        return run()
 
     def _current(self) -> dict[str, Any]:
         return self._attributes.tensors | self._attributes.changes()

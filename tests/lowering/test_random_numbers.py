@@ -99,6 +99,7 @@ DRAWS = {
     "dropout": lambda s, x: (F.dropout(x.t(), 0.3), F.dropout1d(x), F.dropout(x, 1.0)),
     "attention": lambda s, x: F.scaled_dot_product_attention(*[x[None]] * 3, dropout_p=0.3),
     "control": in_a_branch_and_a_loop,
+    "cond": lambda s, x: torch.cond(x.sum() > 6, lambda: torch.rand(2), lambda: torch.ones(2)),
     "categorical": lambda s, x: distributions.Categorical(logits=x.repeat(1, 200)).sample(),
     "gamma": lambda s, x: distributions.Gamma(x, 1.0).sample(),
     "poisson": lambda s, x: torch.poisson(x * 100),
@@ -108,7 +109,8 @@ DRAWS = {
 @pytest.mark.parametrize("name", DRAWS)
 def test_the_file_draws_what_verify_gives_eager(name, tmp_path):
     builder = seeded()
-    builder.method(DRAWS[name], name="draw", example=(X,), dynamic_shapes=ANY_ROWS)
+    shapes = None if name in ("categorical", "gamma", "poisson") else ANY_ROWS  # For speed.
+    builder.method(DRAWS[name], name="draw", example=(X,), dynamic_shapes=shapes)
     exported(builder, tmp_path)
     report = multientry.verify(builder, tmp_path / "random.pte", sequences=1, length=6)
     assert report.compared["draw"] >= 4
