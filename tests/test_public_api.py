@@ -24,9 +24,18 @@ PROMISED = {
         ),
     },
     multientry.recipes: {
-        "causal_lm": "(model, max_length, *, chunk=128)",
+        "causal_lm": (
+            "(model, max_length, *, chunk=128, all_logits=False, batch=1, ring=False, "
+            "lora='merge', llm_runner=True)"
+        ),
+        "load_adapter": "(session, folder)",
+        "vision_language": "(model, max_length, *, example=None, chunk=512)",
         "encoder_decoder": "(model, max_length, *, max_input_length=512, example=None, chunk=8)",
-        "generate": "(session, prompt, max_new_tokens=None, *, stop=None, choose=None)",
+        "generate": (
+            "(session, prompt, max_new_tokens=None, *, stop=None, choose=None, sample=None, "
+            "temperature=None, top_k=None, top_p=None, repetition_penalty=None, seed=None, "
+            "lookup=0)"
+        ),
         "streaming": "(model, *, chunk=1024, example=None, time_dim=None)",
     },
     multientry.Builder: {

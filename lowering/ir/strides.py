@@ -123,7 +123,7 @@ def split_offset(offset: Number, steps: Sequence[Number]) -> list[int] | None:
     for step in steps:
         digit = offset // step if isinstance(step, int) and step else 0
         digits.append(digit)
-        offset -= digit * step
+        offset -= digit * step if digit else 0  # Zero times a symbol is no Python int.
     return None if offset else digits
 
 

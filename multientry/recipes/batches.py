@@ -46,7 +46,6 @@ class BatchCache(KVCache):
 
 class BatchDecoder(Decoder):
     cache: BatchCache
-    chunk = 1
 
     def prefill(self, tokens: torch.Tensor) -> torch.Tensor:
         """Appends (batch, n) token ids, padded on the right with -1. Gives each row's last logits.
@@ -62,7 +61,7 @@ class BatchDecoder(Decoder):
         )
         cache.check_room((cache.position + lengths).max(), 0)
         if not cache.initial:
-            return self._append_rows(_at_longest(tokens, self.chunk), lengths)
+            return self._append_rows(tokens, lengths)
         if tokens.shape[1] == 1:
             return self._append_rows(tokens, lengths)
         # Padding must not reach recurrent state, so this goes a token at a time.
@@ -148,12 +147,6 @@ def rehearse_batch(decoder: BatchDecoder, uncached: Uncached) -> None:
         f"{name} cannot keep a position for each row of a batch: {cause}.",
         f"Leave out batch, and use a session for each conversation. Otherwise: {BY_HAND}",
     )
-
-
-def _at_longest(tokens: torch.Tensor, chunk: int) -> torch.Tensor:
-    """Export fails on a slice of a tensor that has both a batch and a dynamic length."""
-    is_dynamic = isinstance(tokens.shape[1], torch.SymInt)
-    return torch.constant_pad_nd(tokens, (0, chunk - tokens.shape[1])) if is_dynamic else tokens
 
 
 def _along(flags: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:

@@ -56,7 +56,6 @@ def causal_lm(
         own = own_cache.observe(model, torch.zeros(batch, 1, dtype=torch.long))
         check_size(own, max_length, {})
         decoder = BatchDecoder(model, own, BatchCache(own, max_length, batch))
-        decoder.chunk = min(chunk, max_length)
         rehearse_batch(decoder, _uncached(model))
     chunk = min(chunk, decoder.cache.capacity)
     builder = methods.declared(decoder, chunk, all_logits=all_logits)
