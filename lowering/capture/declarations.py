@@ -11,7 +11,7 @@ import torch
 from attrs import evolve, field, frozen
 from torch import nn
 
-from multientry.lowering.capture.random_stream import COUNTER, SEED, manual_seed
+from multientry.lowering.capture.random_stream import COUNTER, MANUAL_SEED, SEED, manual_seed
 from multientry.lowering.capture.reseeding import refusing_reseeding
 from multientry.lowering.capture.trees import describe
 from multientry.state import limits
@@ -179,7 +179,7 @@ class Declarations:
         signed = seed - 2**64 if seed >= 2**63 else seed
         initial = {SEED: signed, COUNTER: 0}
         buffers = [BufferDeclaration(name, torch.tensor(value)) for name, value in initial.items()]
-        method = MethodDeclaration("manual_seed", manual_seed, True, (1,), None)
+        method = MethodDeclaration(MANUAL_SEED, manual_seed, True, (1,), None)
         return evolve(
             self, buffers=(*self.buffers, *buffers), entry_points=(*self.entry_points, method)
         )

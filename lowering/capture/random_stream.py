@@ -15,6 +15,7 @@ from torch import Tensor
 
 from multientry.state.manifest import RESERVED_PREFIX
 
+MANUAL_SEED = "manual_seed"
 SEED, COUNTER = f"{RESERVED_PREFIX}seed", f"{RESERVED_PREFIX}counter"
 
 WORD = 2**32 - 1

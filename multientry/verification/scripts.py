@@ -8,6 +8,7 @@ import attrs
 
 from multientry.lowering.capture.declarations import Declarations, EntryPoint, MethodDeclaration
 from multientry.lowering.capture.python.attributes import Attributes
+from multientry.lowering.capture.random_stream import MANUAL_SEED
 from multientry.sessions.arguments import flattener
 from multientry.sessions.notation import value_text
 from multientry.state.errors import Error
@@ -81,6 +82,7 @@ class Explorer:
     ) -> None:
         self._replay, self._methods = replay, manifest.public_methods()
         self._entries = {entry.name: entry for entry in declarations.entry_points}
+        self._has_seed = declarations.has_seed
         shapes = [tensor.shape for tensor in attributes.tensors.values()]
         extents = [size for shape in shapes for size in shape]
         for method in self._methods.values():
@@ -105,6 +107,9 @@ class Explorer:
         random = self._sampler.random
         plain = [name for name, method in self._methods.items() if method.role == "method"]
         resets = [name for name, method in self._methods.items() if method.role == "reset"]
+        if self._has_seed:  # This takes the generator back to a start, so it is as rare as a reset.
+            plain.remove(MANUAL_SEED)
+            resets.append(MANUAL_SEED)
         names = [*plain, *([*resets, RESET_STATE] if with_resets else ())]
         if plain:
             weights = [0.02 + random.random() ** 3 for _ in plain]

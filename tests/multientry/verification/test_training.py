@@ -59,3 +59,24 @@ def test_training_with_dropout_matches_eager_and_leaves_the_model_alone(path):
 def test_another_learning_rate_is_noticed(path):
     with pytest.raises(Mismatch, match="buffer net"):
         multientry.verify(declared(Learner(0.2)), path, script=[("learn", X)], sequences=0)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.LSTM(4, 2, 2, dropout=0.5, batch_first=True),
+        lambda: nn.GRU(4, 2, 2, dropout=0.5, bidirectional=True),
+    ],
+    ids=["lstm", "gru"],
+)
+def test_recurrent_layers_keep_their_dropout_under_autograd(make, tmp_path):
+    def slope(s, x):
+        x = x.detach().requires_grad_()
+        return torch.autograd.grad(s(x)[0].sum(), x)
+
+    builder = multientry.Builder(make().requires_grad_(False))
+    builder._declarations = builder._declarations.with_seed(0)
+    builder.method(slope, example=(torch.stack([X, -X]),))
+    builder.export("portable").save(tmp_path / "recurrent.pte")
+    report = multientry.verify(builder, tmp_path / "recurrent.pte", sequences=1, length=3)
+    assert report.compared["slope"] > 2
