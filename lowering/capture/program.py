@@ -20,7 +20,6 @@ from multientry.lowering.capture.python.assignments import Untie
 from multientry.lowering.capture.python.attributes import Attributes
 from multientry.lowering.capture.python.forms import State
 from multientry.lowering.capture.python.sharing import check_assignments
-from multientry.lowering.capture.rules import packed  # noqa: F401  (registers its rules)
 from multientry.lowering.capture.sources import Sources
 from multientry.lowering.capture.storage import Storage
 from multientry.lowering.capture.subject import Model

@@ -6,16 +6,18 @@ PyTorch's own would branch on what divides what, and write a size such as 16 as 
 import math
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.fx.experimental.symbolic_shapes import statically_known_true as certain
 
 from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.capture.rules import rule
-from multientry.lowering.capture.rules.views import aten, require
+from multientry.lowering.capture.rules.views import require
 from multientry.lowering.ir.sizes import equal, plain, quotient, shape_of
 from multientry.lowering.ir.strides import is_contiguous, merged
 
+aten = torch.ops.aten
 _MISFIT = "a view does not have as many elements as its tensor"
 
 

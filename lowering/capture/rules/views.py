@@ -14,8 +14,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true as certa
 from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.capture.rules import rule
 from multientry.lowering.capture.rules.integers import distance, span_bounds
-from multientry.lowering.ir.sizes import dense_strides, equal, plain, quotient, shape_of
-from multientry.lowering.ir.strides import extent, is_contiguous, merged
+from multientry.lowering.ir.sizes import plain
+from multientry.lowering.ir.strides import extent
 from multientry.lowering.upstream.operators import canonicalize_dim
 
 aten = torch.ops.aten
@@ -142,61 +142,6 @@ def alias(recorder: Recorder, x: Tensor) -> Tensor:
 def detach_(recorder: Recorder, x: Tensor) -> Tensor:
     """Its tag says that it changes the view, but without autograd it changes nothing."""
     return x
-
-
-@rule(aten.reshape.default)
-def dense_view(recorder: Recorder, x: Tensor, shape: Any) -> Any:
-    """For a dense tensor of dynamic size. PyTorch would branch on what divides what."""
-    if isinstance(x.numel(), int) or not is_contiguous(recorder.view_of(x).axes):
-        return NotImplemented
-    shape = list(shape)
-    known = math.prod(size for size in shape if not certain(size == -1))
-    if any(not certain(size >= 0) and not certain(size == -1) for size in shape):
-        return NotImplemented
-    for dim in [dim for dim, size in enumerate(shape) if certain(size == -1)]:
-        exact = quotient(plain(x.numel()), plain(known))
-        if exact is None:
-            return NotImplemented
-        shape[dim] = recorder.symbols.symint(exact)
-    if not equal(plain(math.prod(shape)), plain(x.numel())):
-        return NotImplemented
-    return recorder.alias(x, shape, dense_strides(shape))
-
-
-@rule(aten.view.default)
-def view(recorder: Recorder, x: Tensor, shape: list[Any]) -> Any:
-    """To find the strides, PyTorch asks for sizes that are known only at run time."""
-    dense = dense_view(recorder, x, shape)
-    if dense is not NotImplemented or not has_free_unbacked_symbols(
-        (*x.shape, *x.stride(), *shape)
-    ):
-        return dense
-    sizes, message = list(shape), "a view does not have as many elements as its tensor"
-    if -1 in shape_of(shape):
-        rest = math.prod(size for size in shape if plain(size) != -1)
-        require(recorder, rest > 0, "a view with no elements cannot work out its size of -1")
-        exact = quotient(plain(x.numel()), plain(rest))
-        inferred = x.numel() // rest if exact is None else recorder.symbols.symint(exact)
-        sizes[shape_of(shape).index(-1)] = inferred
-    runs, count = merged(recorder.view_of(x).axes) or [(1, 1)], 1
-    strides: list[Any] = []
-    for size in reversed(shape_of(sizes)):
-        if len(runs) > 1 and equal(count, runs[-1][0]):
-            runs, count = runs[:-1], 1
-        strides.insert(0, recorder.symbols.symint(plain(count * runs[-1][1])))
-        count *= size
-    if len(runs) > 1:
-        return NotImplemented
-    for size in sizes:
-        require(recorder, size >= 0, message)
-    require(recorder, math.prod(sizes) == x.numel(), message)
-    return recorder.alias(x, sizes, strides)
-
-
-@rule(aten.view_copy.default)
-def view_copy(recorder: Recorder, x: Tensor, shape: Any) -> Tensor:
-    """Unlike `view`, this accepts any strides."""
-    return x.clone(memory_format=torch.contiguous_format).view(shape)
 
 
 def broadcast_to(recorder: Recorder, x: Tensor, shape: Any) -> Tensor:
