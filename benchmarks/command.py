@@ -26,6 +26,9 @@ class Name(StrEnum):
     export = "export"
     race = "race"
     architectures = "architectures"
+    quality = "quality"
+    sparsity = "sparsity"
+    networks = "networks"
 
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)

@@ -39,7 +39,7 @@ TINY: dict[str, Any] = {
     "only": (
         *("index_copy_", "run-time slice", "default"),
         *("eager", "hand-wired", "multientry", "multientry caller", "multientry int8"),
-        "gpt2",
+        *("gpt2", "separable 1-D convolutions"),
     ),
     "isolated": False,
     "rounds": 1,

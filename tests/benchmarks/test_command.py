@@ -10,6 +10,7 @@ from transformers import PreTrainedTokenizerFast
 
 ROOT = Path(__file__).parents[2]
 SECTIONS = ["writes", "reset", "models", "sessions", "export", "race", "architectures"]
+SECTIONS += ["quality", "sparsity", "networks"]
 
 
 def save_tiny_model(folder):
