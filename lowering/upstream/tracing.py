@@ -50,6 +50,13 @@ below_autograd = torch._C._AutoDispatchBelowAutograd
 preserved_versions = torch.autograd.grad_mode._unsafe_preserve_version_counter
 
 
+def share_hooks(original: torch.Tensor, copy: torch.Tensor) -> None:
+    """Nothing public lists the hooks that were registered on a tensor."""
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if (hooks := getattr(original, name)) and getattr(copy, name) is not hooks:
+            setattr(copy, name, hooks)
+
+
 def is_differentiating_transform_active() -> bool:
     """Whether this code runs inside `torch.func.grad` or one of its kin, and not just `vmap`."""
     levels = get_interpreter_stack() or ()

@@ -22,7 +22,7 @@ from multientry.lowering.capture.python.containers import (
     entries,
     is_users,
 )
-from multientry.lowering.upstream.tracing import FakeTensor, without_function_modes
+from multientry.lowering.upstream.tracing import FakeTensor, share_hooks, without_function_modes
 from multientry.state.errors import Error
 
 # Recurrent layers keep a private list of their own parameters, and refresh it as they run.
@@ -147,6 +147,7 @@ class Attributes:
                     old = gradient.original
                     gradient.tensor = new.requires_grad_(old.requires_grad)
                     new.grad = None if old.grad is None else old.grad.to(new.dtype, copy=True)
+                    share_hooks(old, new)
 
     @contextmanager
     def keyed_by_originals(self) -> Iterator[None]:
