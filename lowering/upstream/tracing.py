@@ -37,8 +37,9 @@ CALLS_USERS_CODE = (
     "torch.nn.modules",
     "torch.nn.utils",
     "torch.optim",
-    "torch.utils._contextlib",
 )
+# The module that makes a decorator of `torch.no_grad`. Its wrappers know the function as `func`.
+DECORATORS = "torch.utils._contextlib"
 
 # Rules call PyTorch too, and those calls are not the user's.
 without_function_modes = torch._C.DisableTorchFunction

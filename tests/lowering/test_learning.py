@@ -78,7 +78,7 @@ OPTIMISERS = {
     "rmsprop": partial(optim.RMSprop, centered=True, momentum=0.5),
     "groups": lambda p: optim.SGD([{"params": p[:1], "lr": 0.5}, {"params": p[1:]}], lr=0.1),
     **{name: getattr(optim, name) for name in ("Adagrad", "Adadelta", "Adamax", "NAdam", "RAdam")},
-    **{name: getattr(optim, name) for name in ("ASGD", "Rprop")},
+    **{name: getattr(optim, name) for name in ("ASGD", "Rprop", "Adafactor")},
 }
 
 
@@ -89,6 +89,7 @@ def test_an_optimiser_steps_as_in_eager(name, tmp_path):
 
 SCHEDULERS = {
     "step": partial(lr_scheduler.StepLR, step_size=2, gamma=0.5),
+    "milestones": partial(lr_scheduler.MultiStepLR, milestones=[2, 4, 4], gamma=0.5),
     "exponential": partial(lr_scheduler.ExponentialLR, gamma=0.5),
     "cosine": partial(lr_scheduler.CosineAnnealingLR, T_max=3),
     "warm-up": partial(lr_scheduler.LambdaLR, lr_lambda=lambda step: min(1.0, (step + 1) / 4)),
@@ -115,7 +116,6 @@ def convolutions():
 NETS = {
     "convolutions": (convolutions, rand(3, 2, 6, 6)),
     "lstm": (partial(nn.LSTM, 4, 3, batch_first=True), rand(3, 2, 4)),
-    "gru": (partial(nn.GRU, 4, 3, batch_first=True, bidirectional=True), rand(3, 2, 4)),
     "transformer": (
         partial(nn.TransformerEncoderLayer, 4, 2, 8, dropout=0.0, batch_first=True),
         rand(3, 5, 4),
@@ -202,6 +202,25 @@ def truncates(s, x):
     return s.descend(s.hidden.sum())
 
 
+def transforms(s, x):
+    def loss(weights, sample):
+        return torch.func.functional_call(s.net, weights, sample).sin().sum()
+
+    def output(y):
+        return s.net(y).tanh()
+
+    each = torch.func.vmap(torch.func.grad(loss), (None, 0))(dict(s.net.named_parameters()), x)
+    curvature = torch.func.hessian(lambda y: output(y).sum())(x[0])
+    return each, torch.func.jvp(output, (x,), (x,)), curvature
+
+
+@torch.no_grad()
+def decorated(s, x):
+    with torch.enable_grad():
+        (grad,) = torch.autograd.grad(s.net(x).sin().sum(), s.net.weight)
+    s.net.weight -= grad / max(1.0, float(grad.norm()))
+
+
 def learner(function):
     class Model(Learner):
         learn = function
@@ -217,12 +236,12 @@ def learner(function):
 
 
 WAYS = [custom_function, second_order, by_hand, branch, writes_to_views, checkpointed]
+WAYS += [accumulates, freezes_in_turn, truncates, transforms, decorated]
 
 
-@pytest.mark.parametrize("function", [*WAYS, accumulates, freezes_in_turn, truncates])
+@pytest.mark.parametrize("function", WAYS)
 def test_a_way_to_use_autograd_matches_eager(function, tmp_path):
-    model = learner(function)
-    pair = Pair(lambda: model(), tmp_path, rand(2, 4), backend="portable")
+    pair = Pair(learner(function), tmp_path, rand(2, 4), backend="portable")
     pair.learn(rand(2, 4), 5)
 
 

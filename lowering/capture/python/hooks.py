@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable
 from contextvars import ContextVar
-from types import BuiltinMethodType, FunctionType, MethodType
+from types import BuiltinMethodType, CellType, FunctionType, MethodType
 from typing import Any, Protocol
 
 import torch
@@ -17,7 +17,7 @@ from multientry.lowering.capture.python.sourceless import compares_with_true, sc
 from multientry.lowering.capture.python.syntax import Region
 from multientry.lowering.capture.symbols import Symbols
 from multientry.lowering.upstream.symbolic import SYMBOLIC
-from multientry.lowering.upstream.tracing import CALLS_USERS_CODE, uncompiled
+from multientry.lowering.upstream.tracing import CALLS_USERS_CODE, DECORATORS, uncompiled
 from multientry.state.errors import Refusal
 
 
@@ -67,6 +67,8 @@ class Hooks:
         if (original := uncompiled(function)) is not function:
             return self.callee(original)
         code, module = function.__code__, function.__globals__.get("__name__") or ""
+        if module == DECORATORS and "func" in code.co_freevars:
+            return self._decorated(function)
         if is_rewritten(code) or not (
             is_users_module(module) or module.startswith(CALLS_USERS_CODE)
         ):
@@ -83,6 +85,12 @@ class Hooks:
         copy = FunctionType(new, scope, None, function.__defaults__, function.__closure__)
         copy.__kwdefaults__ = function.__kwdefaults__
         return copy
+
+    def _decorated(self, wrapper: Any) -> Any:
+        """`@torch.no_grad()` and its kin rename their wrapper, which hides its source."""
+        cells = zip(wrapper.__code__.co_freevars, wrapper.__closure__, strict=True)
+        closure = (CellType(self.callee(c.cell_contents)) if n == "func" else c for n, c in cells)
+        return FunctionType(wrapper.__code__, wrapper.__globals__, closure=tuple(closure))
 
     def identity(self, value: Any) -> Any:
         """The left side of `is True`."""

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.lr_scheduler import MultiStepLR
 
 from multientry.lowering.capture.python.structure import Lost
 from multientry.lowering.upstream.symbolic import SYMBOLIC, symbolic_math
@@ -116,6 +117,14 @@ def _is_compiling() -> bool:
     return not sys._getframe(1).f_globals.get("__name__", "").startswith("torch.optim")
 
 
+def _rates_by_milestones(scheduler: MultiStepLR) -> list[Any]:
+    """PyTorch looks the count of steps up in a dict, which would need its value."""
+    milestones = scheduler.milestones.items()
+    reached = (count for step, count in milestones if scheduler.last_epoch == step)
+    factor = scheduler.gamma ** next(reached, 0)
+    return [group["lr"] * factor for group in scheduler.optimizer.param_groups]
+
+
 STAND_INS: dict[Any, Callable[..., Any]] = {
     len: _length,
     int: _converter(int, torch.sym_int),
@@ -123,6 +132,7 @@ STAND_INS: dict[Any, Callable[..., Any]] = {
     max: _extreme(max, torch.sym_max, operator.gt),
     min: _extreme(min, torch.sym_min, operator.lt),
     divmod: _divmod,
+    MultiStepLR.get_lr: _rates_by_milestones,
     isinstance: lambda value, kinds: isinstance(value, kinds) or isinstance(_example(value), kinds),
     type: _type,
     **{builtin: _text(builtin) for builtin in (str, repr, format)},

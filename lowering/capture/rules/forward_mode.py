@@ -23,3 +23,9 @@ def new_tangent(recorder: Recorder, tangent: Tensor, x: Tensor, batch_dims: int)
     if not batch_dims:
         return torch.zeros_like(x, dtype=tangent.dtype)
     return tangent.new_zeros(*tangent.shape[:batch_dims], *x.shape)
+
+
+@rule(aten._efficientzerotensor.default)
+def zero_tangent(recorder: Recorder, size: Any, dtype: torch.dtype | None, *_options: Any) -> Any:
+    """Eager's has no memory behind it, so it could not be stored as a constant."""
+    return torch.zeros(size, dtype=dtype)
