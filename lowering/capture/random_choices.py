@@ -21,6 +21,8 @@ def multinomial(stream: Stream, weights: Tensor, count: Any, with_replacement: b
     stream.require(weights.is_floating_point(), "multinomial takes floating-point weights")
     stream.require(count > 0, "multinomial draws at least one sample")
     stream.require(weights.shape[-1] > 0, "multinomial has nothing to choose from")
+    if not with_replacement:
+        stream.require(count <= weights.shape[-1], "multinomial has too few to choose from")
     rows = torch.atleast_2d(weights).to(torch.promote_types(weights.dtype, torch.float32))
     groups = _grouped(rows)
     totals = groups.sum(-1).double()
@@ -30,10 +32,14 @@ def multinomial(stream: Stream, weights: Tensor, count: Any, with_replacement: b
         (total > 0) & (total < math.inf) & (negative == 0),
         "multinomial's weights must be finite, not negative, and not all zero",
     )
-    if with_replacement or stream.decide(count == 1):
+    if with_replacement:
         chosen = _independent(stream, groups, totals, count)
     else:
-        chosen = _distinct(stream, rows, count)
+        chosen = stream.branch(
+            count == 1,
+            lambda: _independent(stream, groups, totals, 1).expand(-1, count),
+            lambda: _distinct(stream, rows, count),
+        )
     return chosen if weights.dim() == 2 else chosen.squeeze(0)
 
 
@@ -72,7 +78,6 @@ def _independent(stream: Stream, groups: Tensor, totals: Tensor, count: Any) -> 
 
 def _distinct(stream: Stream, rows: Tensor, count: Any) -> Tensor:
     """The first to finish a race, in which each takes an exponential time at its own rate."""
-    stream.require(count <= rows.shape[1], "multinomial has too few to choose from")
     times = -stream.uniform(rows.shape, torch.float64).log()
     # Weights of zero come last, and must not tie: kernels order ties differently.
     return torch.where(rows > 0, rows / times, -times).topk(count).indices

@@ -49,7 +49,8 @@ def _normal(stream: Stream, shape: Shape, dtype: torch.dtype, given: Arguments) 
 
 
 def _integers(stream: Stream, shape: Shape, dtype: torch.dtype, given: Arguments) -> Tensor:
-    low, high = given.get("low", given.get("from", 0)), given.get("high", given.get("to"))
+    low: Any = given.get("low", given.get("from", 0))
+    high: Any = given.get("high", given.get("to"))
     if dtype.is_floating_point:
         least, greatest = -(2**63), 2**63 - 1
     elif dtype == torch.bool:
@@ -67,7 +68,7 @@ def _integers(stream: Stream, shape: Shape, dtype: torch.dtype, given: Arguments
 
 
 def _bernoulli(stream: Stream, shape: Shape, dtype: torch.dtype, given: Arguments) -> Tensor:
-    chance = given.get("p", given["self"])
+    chance: Any = given.get("p", given["self"])
     stream.require((chance >= 0) & (chance <= 1), "a probability must be from 0 to 1")
     if isinstance(chance, Tensor):
         return stream.uniform(shape, chance.dtype) < chance.expand(shape)

@@ -87,8 +87,8 @@ class Stream(ABC):
         """`x.gather(dim, index)`, for an index that is certain to be in range."""
         return x.gather(dim, index)
 
-    def decide(self, condition: Any) -> bool:
-        return bool(condition)
+    def branch(self, condition: Any, *sides: Callable[[], Tensor]) -> Tensor:
+        return sides[0 if condition else 1]()
 
     def loop(
         self, goes_on: Callable[..., Tensor], step: Callable[..., Any], *carried: Tensor

@@ -125,6 +125,17 @@ def test_verify_notices_another_seed(tmp_path):
         multientry.verify(builders[1], tmp_path / "random.pte")
 
 
+def test_a_count_and_a_bound_may_be_arguments(tmp_path):
+    builder = seeded()
+    builder.method(
+        lambda s, x, n: (x.multinomial(n), torch.randint(n, (9,))), name="draw", example=(X, 2)
+    )
+    exported(builder, tmp_path, "portable")
+    script = [("draw", X, n) for n in (1, 4, 0, 5, 1)]
+    report = multientry.verify(builder, tmp_path / "random.pte", script=script, sequences=0)
+    assert (report.compared["draw"], report.rejected["draw"]) == (3, 2)
+
+
 def test_bad_weights_are_refused_and_draw_nothing(tmp_path):
     builder = seeded()
     builder.method(lambda s, x: torch.multinomial(x, 1), name="draw", example=(torch.ones(3),))

@@ -57,13 +57,8 @@ class _TracedStream(Stream):
     def pick(self, x: Tensor, dim: int, index: Tensor) -> Tensor:
         return unchecked.pick(self._recorder, x, dim, index)
 
-    def decide(self, condition: Any) -> bool:
-        # As a branch of the user's, this is traced both ways.
-        self._recorder.symbols.inside_torch = False
-        try:
-            return bool(condition)
-        finally:
-            self._recorder.symbols.inside_torch = True
+    def branch(self, condition: Any, *sides: Callable[[], Tensor]) -> Tensor:
+        return control.cond(self._recorder, condition, *sides)
 
     def loop(
         self, goes_on: Callable[..., Tensor], step: Callable[..., Any], *carried: Tensor

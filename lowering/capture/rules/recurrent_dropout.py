@@ -16,6 +16,7 @@ def _layer_by_layer(function: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -
     if kwargs:
         return function(x, *args, **kwargs)
     # A packed sequence comes with its batch sizes, and has no `batch_first`.
+    options: Any
     sizes, options = ((), args) if isinstance(args[2], bool) else (args[:1], (*args[1:], False))
     start, weights, has_biases, layers, chance, is_training, is_two_way, is_batch_first = options
     if layers == 1 or not chance or not is_training:
