@@ -144,6 +144,12 @@ def detach_(recorder: Recorder, x: Tensor) -> Tensor:
     return x
 
 
+@rule(aten.view_copy.default)
+def view_copy(recorder: Recorder, x: Tensor, shape: Any) -> Tensor:
+    """Unlike `view`, this accepts any strides."""
+    return x.clone(memory_format=torch.contiguous_format).view(shape)
+
+
 def broadcast_to(recorder: Recorder, x: Tensor, shape: Any) -> Tensor:
     """`x.expand(shape)`, where a size that proves to be 1 at run time broadcasts as in eager."""
     extra = x.dim() - len(shape)
