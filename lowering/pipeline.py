@@ -30,6 +30,7 @@ from multientry.lowering.memory import costs
 from multientry.lowering.memory.layout import lay_out
 from multientry.lowering.memory.placement import place
 from multientry.lowering.memory.plan import plan
+from multientry.lowering.memory.size_checks import check_tensors
 from multientry.lowering.passes.attention import lower_attention
 from multientry.lowering.passes.batch_norms import fold_batch_norms
 from multientry.lowering.passes.experts import group_by_expert
@@ -140,6 +141,8 @@ def _optimised(function: Function, shared: _Shared) -> Function:
     function = observed("folding", fold(function, shared.folded))
     function = observed("empty_products", skip_empty_products(function))
     function = observed("schedule", schedule(function))
+    # A delegate would hide its intermediate tensors from the same check in `place`.
+    check_tensors(function)
     shared.report("partition", function.name)
     function = observed("partition", partition(function, shared.options))
     function = observed("kernels", correct_kernels(products_as_kernels(function)))

@@ -26,7 +26,7 @@ PROMISED = {
     multientry.recipes: {
         "causal_lm": (
             "(model, max_length, *, chunk=128, all_logits=False, batch=1, ring=False, "
-            "lora='merge', llm_runner=True)"
+            "half_cache=False, lora='merge', llm_runner=True)"
         ),
         "load_adapter": "(session, folder)",
         "vision_language": "(model, max_length, *, example=None, chunk=512)",
@@ -41,7 +41,7 @@ PROMISED = {
     multientry.Builder: {
         "buffer": "(self, name, initial)",
         "constant": "(self, name, value)",
-        "export": "(self, backend='xnnpack', state='shared', *, quantize=None)",
+        "export": "(self, backend='xnnpack', state='shared', *, quantize=None, calibration=None)",
         "method": "(self, fn=None, *, example=(), dynamic_shapes=None, name=None)",
         "reset": "(self, name='reset', only=None)",
         "share": "(self, *patterns)",

@@ -36,8 +36,6 @@ def evaluate(node: Node, args: tuple[Any, ...]) -> list[torch.Tensor]:
         return [product if bias is None else product + bias]
     if node.op is Op.ATTENTION:
         return [_attention(*args)]
-    if node.op is Op.QUANTIZED_LINEAR:
-        return [_quantized_linear(*args)]
     if node.check is not None and node.op in (aten.index.Tensor, aten.index_select.default):
         # The kernels check an index into rows that are empty, and eager does not look.
         _call(node, (args[0].new_zeros(()).expand(args[0].shape[0], 1), *args[1:]))
@@ -62,17 +60,6 @@ def _attention(query: Any, key: Any, value: Any, mask: Any, scale: float) -> tor
     if mask is not None and mask.dtype != torch.bool:
         mask = mask.to(query.dtype)
     return F.scaled_dot_product_attention(query, key, value, mask, scale=scale).contiguous()
-
-
-def _quantized_linear(x: Any, weights: Any, scales: Any, bias: Any, bits: int) -> torch.Tensor:
-    """As XNNPACK computes it: each row of the input is first rounded to 256 levels."""
-    if bits == 4:
-        weights = torch.stack([weights & 15, weights >> 4], -1).flatten(1).to(torch.int8) - 8
-    weights = (weights.view(*scales.shape, -1) * scales.float()[..., None]).flatten(1)
-    low, high = x.amin(-1, True).clamp(max=0), x.amax(-1, True).clamp(min=0)
-    step = ((high - low) / 255).clamp(min=torch.finfo(x.dtype).tiny)
-    lowest = (low / step).round()
-    return F.linear((x / step).round().clamp(lowest, lowest + 255) * step, weights, bias)
 
 
 @frozen(eq=False)

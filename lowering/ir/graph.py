@@ -2,7 +2,7 @@
 
 A size or a Python number is an int, a float, a bool, or a sympy expression over symbols that
 nodes define. Nothing is changed in place here. A node that `overwrites` an operand returns that
-operand's next version, and the `writes` stage decides where versions live.
+operand's next version, and the `memory` stage decides where versions live.
 """
 
 import enum
@@ -25,7 +25,6 @@ class Op(enum.Enum):
     VIEW = "tensor, shape"
     TAKE = "tensor, sizes, strides, offset: a dense copy of a strided view"
     MATMUL = "left, right, whether right is transposed, bias or None"
-    QUANTIZED_LINEAR = "input, integer weights, scales, bias or None, bits"
     ATTENTION = "query, key, value, mask or None, scale"
     SIZE = "tensor, dimension: defines a symbol"
     ITEM = "tensor: defines a symbol"

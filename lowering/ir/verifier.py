@@ -166,11 +166,6 @@ def _matmul(node: Node, left: Value, right: Value, transposed: bool, bias: Value
         _broadcasts(bias, node.result.shape)
 
 
-def _quantized_linear(node: Node, x: Value, weights: Value, *_rest: Any) -> None:
-    _require(not weights.dtype.is_floating_point, "{} must hold integers", weights)
-    _has_type(node.result, x.dtype, (*x.shape[:-1], weights.shape[0]))
-
-
 def _attention(node: Node, query: Value, key: Value, value: Value, mask: Any, _scale: Any) -> None:
     _has_type(key, query.dtype, (*query.shape[:-2], value.shape[-2], query.shape[-1]))
     _has_type(node.result, value.dtype, (*query.shape[:-1], value.shape[-1]))
@@ -240,7 +235,6 @@ _RULES: dict[Any, Callable[..., None]] = {
     Op.VIEW: _view,
     Op.TAKE: _take,
     Op.MATMUL: _matmul,
-    Op.QUANTIZED_LINEAR: _quantized_linear,
     Op.ATTENTION: _attention,
     Op.SIZE: _size,
     Op.ITEM: _item,

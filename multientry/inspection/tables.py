@@ -109,6 +109,10 @@ def _show_constants(console: Console, constants: list[Facts]) -> None:
     if rest := largest[MOST_CONSTANTS:]:
         size = bytes_text(sum(constant["nbytes"] for constant in rest))
         console.print(_text(f"  and {len(rest)} more, {size} in all. --json lists them.", "dim"))
+    if left := [each for each in largest if each.get("left_because")][:MOST_CONSTANTS]:
+        _section(console, "Not quantised")
+        reasons = [(_names(each["names"]), each["left_because"]) for each in left]
+        _table(console, ("constant", "reason"), reasons)
 
 
 def _show_calls(console: Console, methods: list[Facts]) -> None:

@@ -57,16 +57,17 @@ class ShownLayer:
     def update(self, keys: Any, values: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         feed, rows = self.feed, self.rows
         index = feed.positions % self.ring if self.ring else feed.positions
+        dtype, keys, values = keys.dtype, keys.to(rows.keys.dtype), values.to(rows.values.dtype)
         for target, new in ((rows.keys, keys), (rows.values, values)):
             if index.dim() == 1:
                 target.index_copy_(2, index, new)
             else:
                 target[torch.arange(len(index))[:, None], :, index] = new.transpose(1, 2)
-        feed.written.extend((keys, values))
+        feed.written.extend((keys.to(dtype), values.to(dtype)))
         self.filled += keys.shape[2]
-        if feed.whole:
-            return rows.keys, rows.values
-        return rows.keys.narrow(2, 0, self.filled), rows.values.narrow(2, 0, self.filled)
+        shown = (x if feed.whole else x.narrow(2, 0, self.filled) for x in (rows.keys, rows.values))
+        keys, values = (x.to(dtype) for x in shown)
+        return keys, values
 
     def get_seq_length(self) -> int:
         return self.filled

@@ -27,6 +27,7 @@ def causal_lm(
     all_logits: bool = False,
     batch: int = 1,
     ring: bool = False,
+    half_cache: bool = False,
     lora: Literal["merge", "state"] = "merge",
     llm_runner: bool = True,
 ) -> Builder:
@@ -40,6 +41,7 @@ def causal_lm(
     - `all_logits` adds `prefill_all`, which returns the logits of every position.
     - `batch` holds that many conversations, each at a position of its own.
     - `ring` keeps only the window of each sliding-window layer.
+    - `half_cache` stores keys and values in float16.
     - `lora="state"` keeps a PeftModel's adapter as state, for `load_adapter` to replace.
     - `llm_runner=False` leaves out the methods for ExecuTorch's LLM runner, and exports faster.
     """
@@ -57,6 +59,8 @@ def causal_lm(
         check_size(own, max_length, {})
         decoder = BatchDecoder(model, own, BatchCache(own, max_length, batch))
         rehearse_batch(decoder, _uncached(model))
+    if half_cache:  # The rehearsals compare with the model, which keeps them in float32.
+        decoder.cache.layers.half()
     chunk = min(chunk, decoder.cache.capacity)
     builder = methods.declared(decoder, chunk, all_logits=all_logits)
     if adapter:

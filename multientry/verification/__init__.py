@@ -20,6 +20,7 @@ from multientry.verification.calls import Call
 from multientry.verification.comparison import Difference, default_tolerance
 from multientry.verification.eager import Eager, lent_to_eager
 from multientry.verification.locating import locate
+from multientry.verification.loss import Loss, loss_of
 from multientry.verification.mismatch import Finding, Mismatch, mismatch
 from multientry.verification.replay import Diverged, Replay
 from multientry.verification.scripts import Explorer, example_of, scripted_calls
@@ -29,16 +30,21 @@ __all__ = ["Mismatch", "Report", "verify"]
 
 @frozen
 class Report:
-    """For each method, how many calls were compared, and how many eager rejected."""
+    """For each method, how many calls were compared, and how many eager rejected.
+
+    `loss` says what quantisation costs on the script, or else on the examples.
+    """
 
     compared: dict[str, int]
     rejected: dict[str, int]
     rtol: float
     atol: float
+    loss: Loss | None = None
 
     def __str__(self) -> str:
         counts = ", ".join(f"{name} {count}" for name, count in self.compared.items())
-        return f"{sum(self.compared.values())} calls match eager: {counts}."
+        text = f"{sum(self.compared.values())} calls match eager: {counts}."
+        return f"{text}\n{self.loss}" if self.loss else text
 
 
 def verify(
@@ -80,16 +86,22 @@ def verify(
         given: dict[str, Any] = {k: v for k, v in (("rtol", rtol), ("atol", atol)) if v is not None}
         if given:
             tolerance = attrs.evolve(tolerance, **given, allows_rounding=False)
-        replay = Replay(session, Eager(declarations, attributes, manifest), tolerance)
+        eager = Eager(declarations, attributes, manifest, session._runner.file.source)
+        replay = Replay(session, eager, tolerance)
         try:
             replay.run(calls)
             if sequences:
                 Explorer(replay, declarations, attributes, manifest, seed).run(sequences, length)
-            return _report(replay, declarations, must_compare_all=sequences > 0)
+            report = _report(replay, declarations, must_compare_all=sequences > 0)
+            if not manifest.quantize:
+                return report
+            measured = [(call.method, *call.fresh_arguments()) for call in calls]
+            loss = loss_of(declarations, attributes, manifest, eager.mode, measured)
+            return attrs.evolve(report, loss=loss)
         except Diverged as failure:
             shortest = replay.shortest(failure)
     # The search exports the model, which it can do only now that the model is as it was.
-    del replay
+    del replay, eager
     raise mismatch(name, shortest, locate(builder, session, tolerance, shortest))
 
 

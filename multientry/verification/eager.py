@@ -50,7 +50,11 @@ class Eager:
     """
 
     def __init__(
-        self, declarations: Declarations, attributes: Attributes, manifest: Manifest
+        self,
+        declarations: Declarations,
+        attributes: Attributes,
+        manifest: Manifest,
+        source: Any = None,
     ) -> None:
         self._model, self._attributes = declarations.model, attributes
         self._entries = {entry.name: entry for entry in declarations.entry_points}
@@ -59,11 +63,11 @@ class Eager:
         names = [*self._buffers, *filter(self._python.holds, attributes.tensors)]
         self._initial = {name: attributes.tensors[name] for name in names}
         self._quantized: dict[str, Tensor] = {}
-        self._mode: Any = contextlib.nullcontext()
+        self.mode: Any = contextlib.nullcontext()
         self._draws = SameDraws(self._model) if declarations.has_seed else contextlib.nullcontext()
         if manifest.quantize:
-            self._mode = Quantized(attributes, self._initial.keys(), manifest)
-            self._quantized = self._mode.rounded
+            self.mode = Quantized(attributes, self._initial.keys(), manifest, source)
+            self._quantized = self.mode.rounded
         taken = self._initial.keys() | self._quantized.keys()
         self._originals = {n: t for n, t in attributes.tensors.items() if n not in taken}
         self._take_gradients: set[str] = set()
@@ -124,7 +128,7 @@ class Eager:
                 with (
                     torch.set_grad_enabled(name in self._take_gradients),
                     mode or contextlib.nullcontext(),
-                    self._mode,
+                    self.mode,
                     self._draws,
                 ):
                     return entry.function(*first, *args, **kwargs)

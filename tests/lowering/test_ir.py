@@ -12,7 +12,7 @@ from torch.export import Dim
 from twins import Twins, assert_same, fresh, module
 
 import multientry
-from multientry.lowering.ir.graph import Body, Function, Node, Op, Value, walk
+from multientry.lowering.ir.graph import Body, Function, Node, Op, Value
 from multientry.lowering.ir.interpreter import interpret, resolved
 from multientry.lowering.ir.observers import observing
 from multientry.lowering.ir.printer import function_text
@@ -113,7 +113,7 @@ def test_an_operator_that_writes_leaves_the_earlier_version_as_it_was():
 def test_the_interpreter_rounds_a_quantised_layer_as_the_runtime_does(scheme, tmp_path):
     model, x = nn.Linear(64, 8), torch.randn(3, 64)
     *_, function = graphs_of(model, model.forward, x, quantize=scheme).values()
-    assert Op.QUANTIZED_LINEAR in {node.op for node in walk(function.body)}
+    assert not torch.equal(interpret(function, [x], {})[0], model(x))
     builder = multientry.Builder(model)
     builder.method(model.forward, example=(x,))
     builder.export(quantize=scheme).save(tmp_path / "a.pte")
@@ -169,7 +169,6 @@ BROKEN = {
     "inner sizes": [Node(Op.MATMUL, (X, X, False, None), (Y,))],
     "does not broadcast": [Node(Op.MATMUL, (X, X, True, X), (floats(2, 2),))],
     "the shape must be [2, 3]": [Node(Op.ATTENTION, (X, X, X, None, 1.0), (floats(2, 2),))],
-    "must hold integers": [Node(Op.QUANTIZED_LINEAR, (X, X, X, None, 8), (floats(2, 2),))],
     "no such dimension": [Node(Op.SIZE, (X, 2), (N,))],
     "must have one element": [Node(Op.ITEM, (X,), (N,))],
     "must be a symbol": [Node(Op.LET, (1,), (Y,))],

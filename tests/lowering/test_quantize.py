@@ -2,6 +2,7 @@ import copy
 
 import pytest
 import torch
+from commands import command
 from torch import nn
 from torch.export import Dim
 from twins import module
@@ -302,3 +303,31 @@ def test_half_precision_weights_are_stored_in_16_bits_with_no_loss(dtype, widene
     assert stored_bytes(program) < 2.1 * sum(p.numel() for p in model.parameters())
     error = relative_error(loaded(program, tmp_path).run(x).float(), model(x).float())
     assert error < (1e-6 if widened else 0.01)
+
+
+@pytest.mark.parametrize("scheme", ["int8", "int4"])
+def test_a_calibrated_file_verifies_against_its_own_model_alone(scheme, tmp_path):
+    model, path = Remembers(), tmp_path / "model.pte"
+    remembering(model).export(quantize=scheme, calibration=CALLS).save(path)
+    assert multientry.verify(remembering(model), path, script=CALLS, sequences=0).loss.error < 0.05
+    nn.init.normal_(model.layer.weight)
+    with pytest.raises(multientry.Error, match="result"):
+        multientry.verify(remembering(model), path, script=CALLS, sequences=0)
+
+
+def test_verify_reports_the_loss_and_the_weight_that_causes_most(tmp_path):
+    model, x = (
+        nn.Sequential(nn.Linear(40, 64), nn.Linear(64, 40), nn.Linear(40, 8)),
+        torch.ones(9, 40),
+    )
+    builder = forward_of(model, x.normal_())
+    run = loaded(builder.export(quantize="int4"), tmp_path).run
+    report = multientry.verify(builder, tmp_path / "model.pte", sequences=1, length=1)
+    assert report.loss.error == pytest.approx(relative_error(run(x), model(x)), rel=0.05)
+    assert "Alone: 1.weight" in str(report)
+
+
+def test_inspect_says_what_was_not_quantised(tmp_path):
+    model = nn.Sequential(nn.Conv1d(32, 32, 3, groups=32), nn.Linear(6, 8))
+    loaded(forward_of(model, torch.ones(1, 32, 8)).export(quantize="int8"), tmp_path)
+    assert "depthwise" in command("inspect", tmp_path / "model.pte").out

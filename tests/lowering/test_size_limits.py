@@ -26,6 +26,14 @@ def expanded(s, x):
     return x.expand(2**16, -1).flip(1)[0]
 
 
+def delegated(s, x):
+    return (x[:, None] * x).tanh() @ x
+
+
+def scanned(s, x):
+    return x.repeat(2**16).cumsum(0)[-1]
+
+
 def wide(s, x):
     return x[: 2**15 - 1, None].double() * x.double(), x[: 2**14, None] + x
 
@@ -40,6 +48,7 @@ def deep(s, x):
     ("method", "limit"),
     [
         *((method, ELEMENTS) for method in (outer, product, repeated, expanded)),
+        *((method, ELEMENTS) for method in (delegated, scanned)),
         (wide, "bytes of scratch, and the limit is 17,179,869,184"),
         (deep, "18 dimensions, and the limit is 16"),
     ],

@@ -189,8 +189,10 @@ def batch_norm(
         exact, mean = centred(exact, dims)
         variance = exact.square().mean(dims)
         if running_mean is not None and running_variance is not None:
-            running_mean.mul_(1 - momentum).add_(mean.flatten() * momentum)
-            running_variance.mul_(1 - momentum).add_(variance * count / (count - 1) * momentum)
+            # An empty batch leaves the statistics as they are.
+            is_empty, unbiased = torch.full((), count) == 0, variance * count / (count - 1)
+            for running, new in ((running_mean, mean.flatten()), (running_variance, unbiased)):
+                running.copy_(running.where(is_empty, running * (1 - momentum) + new * momentum))
     else:
         assert running_mean is not None and running_variance is not None
         mean, variance = running_mean.to(exact.dtype), running_variance.to(exact.dtype)
