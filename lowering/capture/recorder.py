@@ -102,8 +102,8 @@ class Recorder:
         self._places: dict[int, tuple[torch.Tensor, Memory, Number]] = {}
 
     def checkpoint(self) -> Checkpoint:
-        tables: Any = map(dict, (self.versions, self._places, self.fakes, self.repointed))
-        return Checkpoint(*tables, self.stale, self.symbols.facts, self.symbols.outer_symbols)  # type: ignore[call-arg]
+        tables = dict(self.versions), dict(self._places), dict(self.fakes), dict(self.repointed)
+        return Checkpoint(*tables, self.stale, self.symbols.facts, self.symbols.outer_symbols)
 
     def resume(self, at: Checkpoint) -> None:
         self.versions, self._places = dict(at.versions), dict(at.places)
@@ -201,8 +201,9 @@ class Recorder:
     def differentiable(self) -> set[Memory]:
         """The memories of the tensors that require a gradient."""
         found = {memory for fake, memory, _ in self._places.values() if fake.requires_grad}
-        reals = (real for real, _ in self.fakes.values() if real.requires_grad)
-        return found | {self.view_of(real).memory for real in reals}
+        reals = (x for x in self.sources.tensors.values() if x.requires_grad)
+        sources = (self.sources.locate(real).source for real in reals)
+        return found | {self.memories[source] for source in sources if source in self.memories}
 
     def view_of(self, tensor: torch.Tensor) -> View:
         fake = self.fake(tensor)

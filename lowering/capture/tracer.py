@@ -155,8 +155,8 @@ class _Functions(TorchFunctionMode):
         try:
             if func in DIFFERENTIATES:
                 return self.autograd.differentiate(func, args, kwargs)
-            given = _swap((args, kwargs), swap)
-            result = self.autograd.call(_call, func, *given, fakes)
+            given, named = _swap((args, kwargs), swap)
+            result = self.autograd.call(_call, func, given, named, fakes)
             result = self.reshapes.watch(func, fakes, result)
         except Exception as error:
             self.autograd.notice_error(error)

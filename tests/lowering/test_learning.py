@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn, optim
 from torch.export import Dim
+from torch.nn.utils.parametrizations import weight_norm
 from torch.optim import lr_scheduler
 from torch.utils.checkpoint import checkpoint
 from twins import fresh
@@ -172,6 +173,12 @@ def branch(s, x):
     return s.descend((y * chosen).mean())
 
 
+def chooses_a_weight(s, x):
+    with torch.no_grad():
+        chosen = s.net.bias if x[0, 1] > 0 else s.hidden[0]
+    return s.descend(chosen.sin().sum() + s.net(x).sum())
+
+
 def writes_to_views(s, x):
     y = torch.zeros(3, 4)
     y.reshape(2, 6)[1, 1:4].add_(s.net(x)[1])
@@ -236,7 +243,7 @@ def learner(function):
 
 
 WAYS = [custom_function, second_order, by_hand, branch, writes_to_views, checkpointed]
-WAYS += [accumulates, freezes_in_turn, truncates, transforms, decorated]
+WAYS += [accumulates, freezes_in_turn, truncates, transforms, decorated, chooses_a_weight]
 
 
 @pytest.mark.parametrize("function", WAYS)
@@ -275,6 +282,15 @@ def replaces_a_weight(s, x):
 def test_a_gradient_that_would_be_lost_is_refused(function, message, tmp_path):
     with pytest.raises(multientry.Error, match=message):
         Pair(learner(function), tmp_path, rand(2, 4), "observe", "learn")
+
+
+def test_tied_and_normalised_weights_learn(tmp_path):
+    def net():
+        layers = nn.Sequential(nn.Linear(4, 4), weight_norm(nn.Linear(4, 4)), nn.Linear(4, 4))
+        layers[2].weight = layers[0].weight
+        return layers
+
+    Pair(partial(Learner, net), tmp_path, rand(2, 4), state="caller").learn(rand(2, 4))
 
 
 def head_on_a_backbone():
