@@ -179,6 +179,14 @@ def chooses_a_weight(s, x):
     return s.descend(chosen.sin().sum() + s.net(x).sum())
 
 
+def pads_and_measures(s, x):
+    y = s.net(x)[None]
+    padded = nn.functional.pad(y, (2, -1, 1, 2), mode="replicate")
+    wide = nn.functional.interpolate(y[None], scale_factor=2)
+    distances = sum(torch.cdist(y, y[0, :1].expand(3, 3), power) for power in (1, 2, 3))
+    return s.descend(sum(each.sin().mean() for each in (padded, wide, distances)))
+
+
 def writes_to_views(s, x):
     y = torch.zeros(3, 4)
     y.reshape(2, 6)[1, 1:4].add_(s.net(x)[1])
@@ -244,6 +252,7 @@ def learner(function):
 
 WAYS = [custom_function, second_order, by_hand, branch, writes_to_views, checkpointed]
 WAYS += [accumulates, freezes_in_turn, truncates, transforms, decorated, chooses_a_weight]
+WAYS += [pads_and_measures]
 
 
 @pytest.mark.parametrize("function", WAYS)
