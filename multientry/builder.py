@@ -42,11 +42,20 @@ class Builder:
     """
 
     def __init__(
-        self, model: nn.Module | None = None, *, max_length: int | Mapping[str, int] | None = None
+        self,
+        model: nn.Module | None = None,
+        *,
+        max_length: int | Mapping[str, int] | None = None,
+        seed: int | None = None,
     ) -> None:
-        """`max_length` bounds the tensors and containers of state that grow, or each by name."""
+        """`max_length` bounds the tensors and containers of state that grow, or each by name.
+
+        `seed` lets methods draw random numbers, and adds the method `manual_seed(seed)`.
+        """
         model = nn.Module() if model is None else model
         self._declarations = Declarations(model, max_length=max_length)
+        if seed is not None:
+            self._declarations = self._declarations.with_seed(seed)
 
     def buffer(self, name: str, initial: torch.Tensor) -> None:
         """Declares a shared buffer, at `s.<name>`, that starts as a copy of `initial`."""

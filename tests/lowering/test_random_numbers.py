@@ -19,12 +19,6 @@ ANY_ROWS = ({0: Dim("rows", min=0, max=9)},)
 COUNT = 20_000
 
 
-def seeded(model=None, seed=0):
-    builder = multientry.Builder(model)
-    builder._declarations = builder._declarations.with_seed(seed)
-    return builder
-
-
 def exported(builder, folder, *options):
     builder.export(*options).save(folder / "random.pte")
     return multientry.load(folder / "random.pte")
@@ -61,7 +55,7 @@ def as_floats(block):
 
 @pytest.mark.parametrize("options", [("xnnpack", "shared"), ("portable", "caller")])
 def test_the_generator_is_state(options, tmp_path):
-    builder = seeded(seed=2**64 - 7)
+    builder = multientry.Builder(seed=2**64 - 7)
     builder.method(lambda s: torch.rand(4), name="draw")
     session = exported(builder, tmp_path, *options)
     first, snapshot, second = session.draw(), session.snapshot(), session.draw()
@@ -108,7 +102,7 @@ DRAWS = {
 
 @pytest.mark.parametrize("name", DRAWS)
 def test_the_file_draws_what_verify_gives_eager(name, tmp_path):
-    builder = seeded()
+    builder = multientry.Builder(seed=0)
     shapes = None if name in ("categorical", "gamma", "poisson") else ANY_ROWS  # For speed.
     builder.method(DRAWS[name], name="draw", example=(X,), dynamic_shapes=shapes)
     exported(builder, tmp_path)
@@ -117,7 +111,7 @@ def test_the_file_draws_what_verify_gives_eager(name, tmp_path):
 
 
 def test_verify_notices_another_seed(tmp_path):
-    builders = seeded(seed=0), seeded(seed=1)
+    builders = multientry.Builder(seed=0), multientry.Builder(seed=1)
     for builder in builders:
         builder.method(lambda s: torch.rand(2), name="draw")
     exported(builders[0], tmp_path, "portable")
@@ -126,7 +120,7 @@ def test_verify_notices_another_seed(tmp_path):
 
 
 def test_a_count_and_a_bound_may_be_arguments(tmp_path):
-    builder = seeded()
+    builder = multientry.Builder(seed=0)
     builder.method(
         lambda s, x, n: (x.multinomial(n), torch.randint(n, (9,))), name="draw", example=(X, 2)
     )
@@ -137,7 +131,7 @@ def test_a_count_and_a_bound_may_be_arguments(tmp_path):
 
 
 def test_bad_weights_are_refused_and_draw_nothing(tmp_path):
-    builder = seeded()
+    builder = multientry.Builder(seed=0)
     builder.method(lambda s, x: torch.multinomial(x, 1), name="draw", example=(torch.ones(3),))
     session = exported(builder, tmp_path)
     for weights in ([0.0, 0, 0], [2, -1e-9, 1], [1, math.nan, 1], [1, math.inf, 1]):
@@ -246,7 +240,7 @@ def test_dropout_needs_a_seed_and_the_error_says_so(tmp_path):
     builder.method(model.forward, example=(X,))
     with pytest.raises(multientry.Error, match=r"(?s)for dropout.*Builder\(model, seed=0\)"):
         builder.export()
-    builder = seeded(model)
+    builder = multientry.Builder(model, seed=0)
     builder.method(model.forward, example=(X,))
     assert set((exported(builder, tmp_path).forward(X) / X).flatten().tolist()) == {0, 2}
     assert not hasattr(model, SEED)
@@ -271,7 +265,7 @@ def rewinds(s):
     ],
 )
 def test_another_generator_is_refused(function, words):
-    builder, before = seeded(), torch.get_rng_state()
+    builder, before = multientry.Builder(seed=0), torch.get_rng_state()
     builder.method(function, name="draw")
     with pytest.raises(multientry.Error, match=words):
         builder.export()
@@ -281,4 +275,4 @@ def test_another_generator_is_refused(function, words):
 @pytest.mark.parametrize("seed", [True, 0.5, "1", 2**64])
 def test_a_seed_is_a_whole_number(seed):
     with pytest.raises(multientry.Error, match="fits 64 bits"):
-        seeded(seed=seed)
+        multientry.Builder(seed=seed)

@@ -32,8 +32,7 @@ class Learner(nn.Module):
 
 
 def declared(model):
-    builder = multientry.Builder(model)
-    builder._declarations = builder._declarations.with_seed(0)
+    builder = multientry.Builder(model, seed=0)
     builder.method(model.learn, example=(X,))
     builder.method(model.shrink)
     return builder
@@ -74,8 +73,7 @@ def test_recurrent_layers_keep_their_dropout_under_autograd(make, tmp_path):
         x = x.detach().requires_grad_()
         return torch.autograd.grad(s(x)[0].sum(), x)
 
-    builder = multientry.Builder(make().requires_grad_(False))
-    builder._declarations = builder._declarations.with_seed(0)
+    builder = multientry.Builder(make().requires_grad_(False), seed=0)
     builder.method(slope, example=(torch.stack([X, -X]),))
     builder.export("portable").save(tmp_path / "recurrent.pte")
     report = multientry.verify(builder, tmp_path / "recurrent.pte", sequences=1, length=3)
