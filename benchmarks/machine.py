@@ -16,13 +16,11 @@ def prepare_process() -> None:
     logging.disable(logging.WARNING)
 
     import torch
-    from executorch.extension.pybindings import _C
 
-    from multientry.sessions.binding import captured_log
+    import multientry
 
     torch.set_num_threads(1)
-    with captured_log():
-        _C._unsafe_reset_threadpool(1)
+    multientry.set_num_threads(1)
 
 
 def conditions() -> str:

@@ -14,7 +14,7 @@ from multientry.verification import Mismatch, Report
 # None stands for a name that is not called.
 PROMISED = {
     multientry: {
-        "Builder": "(model=None, *, max_length=None)",
+        "Builder": "(model=None, *, max_length=None, seed=None)",
         "Error": None,
         "load": "(path)",
         "recipes": None,
@@ -55,12 +55,24 @@ PROMISED = {
         "state": None,
     },
     Snapshot: {"buffers": None, "save": "(self, path)", "weights": None},
-    Report: dict.fromkeys(["atol", "compared", "rejected", "rtol"]),
+    Report: dict.fromkeys(["atol", "compared", "loss", "rejected", "rtol"]),
     Cost: dict.fromkeys(
         ["copied", "copies", "delegated_operators", "kernel_operators", "scratch", "written"]
     ),
     Copy: dict.fromkeys(["buffer", "line", "nbytes", "reason"]),
-    Constant: dict.fromkeys(["dtype", "methods", "names", "nbytes", "offset", "places", "shape"]),
+    Constant: dict.fromkeys(
+        [
+            "dtype",
+            "methods",
+            "names",
+            "left_because",
+            "quantization",
+            "nbytes",
+            "offset",
+            "places",
+            "shape",
+        ]
+    ),
 }
 
 

@@ -1,7 +1,6 @@
 """What the user declared, checked as it is declared."""
 
 import inspect
-import traceback
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from fnmatch import fnmatchcase
@@ -121,14 +120,7 @@ class MethodDeclaration:
         bound = inspect.BoundArguments(self.signature(), arguments)
         first = (model,) if self.takes_model else ()
         with refusing_reseeding() if SEED in vars(model) else nullcontext():
-            try:
-                return callee(self.function)(*first, *bound.args, **bound.kwargs)
-            except ValueError as error:
-                # A distribution that rejects its parameters does so in eager too.
-                *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-                if frame.f_globals.get("__name__", "").startswith("torch.distributions"):
-                    vars(error)["eager_agrees"] = True
-                raise
+            return callee(self.function)(*first, *bound.args, **bound.kwargs)
 
 
 @frozen

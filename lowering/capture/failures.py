@@ -73,7 +73,9 @@ def is_eagers(error: Exception) -> bool:
         return bool(vars(error)["eager_agrees"])
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
     module = frame.f_globals.get("__name__", "")
-    is_rejection = is_users_module(module) or module.startswith(("torch.nn", "torch.optim"))
+    is_rejection = is_users_module(module) or module.startswith(
+        ("torch.nn", "torch.optim", "torch.distributions")
+    )
     # `torch._check` raises from the top of its package, as do the methods of symbolic numbers.
     is_rejection |= module == "torch" and isinstance(error, RuntimeError)
     is_rejection |= module.endswith((".stand_ins", ".stacking"))

@@ -149,7 +149,7 @@ def _group_check(spec: GroupSpec, items: list[_Check], refusal: Callable[..., Er
         return isinstance(value, tuple | list) and len(value) == len(items)
 
     def check(value: Any, tensors: list[Tensor], given: list[Any]) -> None:
-        parts = value if isinstance(value, tuple | list | Mapping) else _parts(value, spec)
+        parts: Any = value if isinstance(value, tuple | list | Mapping) else _parts(value, spec)
         if not fits(parts):
             raise refusal(value_text(value))
         for key, item in keyed:

@@ -93,7 +93,9 @@ def regions_at(path: str, line: int) -> list[Region]:
         elif _is_movable(statement):
             regions += [Region(*where, "statement")]
             regions += [Region(*where, "loop")] * _is_loop(statement)
-        block = next((b for b in _blocks(statement) if any(_holds(s, line) for s in b)), [])
+        # A line number cannot tell a body from the head that shares its line.
+        inner = (b for b in _blocks(statement) if b and b[0].lineno > statement.lineno)
+        block = next((b for b in inner if any(_holds(s, line) for s in b)), [])
     return regions[::-1]
 
 
