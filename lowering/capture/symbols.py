@@ -55,6 +55,9 @@ class Flag(torch.SymBool):
     def __mul__(self, other: Any) -> Any:
         return self._count(other, operator.mul)
 
+    def __index__(self) -> int:
+        return int(bool(self))
+
     __radd__, __rmul__ = __add__, __mul__
 
 
