@@ -64,8 +64,8 @@ class Exploration:
                     self._check_numbers(form, methods)
             except Restart:
                 continue
-            for methods in zip(*explored.methods.values(), strict=True):
-                _check_example(methods)
+            for in_each_form in zip(*explored.methods.values(), strict=True):
+                _check_example(in_each_form)
             return explored
 
     def _initial(self) -> State:

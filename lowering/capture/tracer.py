@@ -16,30 +16,7 @@ from multientry.lowering.capture.log import Branch
 from multientry.lowering.capture.python.lines import current_line
 from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.capture.reshapes import Reshapes
-from multientry.lowering.capture.rules import (  # noqa: F401  (these fill RULES)
-    RULES,
-    arithmetic,
-    checks,
-    control,
-    convolution,
-    copies,
-    elementwise,
-    factories,
-    fourier,
-    indexing,
-    joining,
-    layers,
-    linalg,
-    pooling,
-    quantization,
-    recurrent,
-    reductions,
-    reshaping,
-    scatters,
-    sorting,
-    subscripts,
-    views,
-)
+from multientry.lowering.capture.rules import RULES, arithmetic, control, subscripts
 from multientry.lowering.capture.rules.broadcasts import aligned
 from multientry.lowering.capture.rules.complex_numbers import complex_rule, is_complex
 from multientry.lowering.capture.rules.operators import record
@@ -141,6 +118,8 @@ class _Functions(TorchFunctionMode):
             return self._repoint(*args)
         if func in (Tensor.__format__, Tensor.__repr__) and isinstance(args[0], FakeTensor):
             return f"{FakeTensor.__name__}(...)"
+        if func is Tensor.storage_offset and recorder.holds(args[0]):
+            return recorder.symbols.symint(recorder.view_of(args[0]).offset)
         if func in _LEAVES_THE_GRAPH:
             raise Refusal(f"calls Tensor.{func.__name__}.", "Stay with operators on tensors.")
         originals: dict[int, Tensor] = {}

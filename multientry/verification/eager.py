@@ -92,7 +92,8 @@ class Eager:
         buffers, edits = checkpoint
         self._attributes.restore()
         self._attributes.assign({**self._weights, **self._quantized, **buffers})
-        assign(edits or {})
+        with self._attributes.keyed_by_originals():
+            assign(edits or {})
 
     def widen(self) -> None:
         """Turns the float32 tensors of the state into float64, with the same memory shared."""

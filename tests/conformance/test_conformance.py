@@ -15,7 +15,10 @@ import multientry
 
 TOLERANCE = {"rtol": 2e-3, "atol": 1e-4}
 # What eager changes in these cases and no call reads.
-NOTES = {"MemoAndNotesOnSelf": ["size", "memo"]}
+NOTES = {
+    "MemoAndNotesOnSelf": ["size", "memo"],
+    "TransformersOwnCache": ["cache.layers.0._sliding_window_tensor"],
+}
 EVERY_WAY = [(b, s) for b in ("portable", "xnnpack") for s in ("shared", "caller")]
 RUNS = [(case, *way) for case in cases.CASES for way in EVERY_WAY]
 OTHERS = numerics.CASES + python_state.CASES + learning.CASES

@@ -158,6 +158,10 @@ def nested_loops(s, x):
     return count
 
 
+def reads_an_offset(s, x):
+    return (x * 2)[1:].storage_offset()
+
+
 def selects_rows(s, x):
     chosen = x[x > 0.6]
     return chosen.mean() if len(chosen) else x.min()
@@ -189,6 +193,7 @@ def formats_and_prints(s, x):
         breaks_out_of_while_true,
         range_of_a_value,
         nested_loops,
+        reads_an_offset,
         selects_rows,
         formats_and_prints,
     ],

@@ -15,6 +15,7 @@ from multientry.lowering.capture.python.lines import is_users_module
 from multientry.lowering.capture.python.rewriting import rewritten
 from multientry.lowering.capture.python.sourceless import compares_with_true, scope_without_source
 from multientry.lowering.capture.python.syntax import Region
+from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.capture.symbols import Symbols
 from multientry.lowering.upstream.symbolic import SYMBOLIC
 from multientry.lowering.upstream.tracing import CALLS_USERS_CODE, DECORATORS, uncompiled
@@ -22,6 +23,7 @@ from multientry.state.errors import Refusal
 
 
 class Tracer(Protocol):
+    recorder: Recorder
     symbols: Symbols
     caches: Caches
 
@@ -163,9 +165,20 @@ def _pow(base: Any, exponent: Any) -> Any:
     return math.pow(base, exponent)
 
 
-_STAND_INS = {
-    id(original): stand_in
-    for original, stand_in in (
-        stand_ins.STAND_INS | {torch._check: check, math.pow: _pow, next: _next}
-    ).items()
-}
+def stand_in(function: Any, replacement: Callable[..., Any]) -> None:
+    """Has traced code call `replacement` wherever it calls `function`."""
+    _STAND_INS[id(function)] = replacement
+
+
+def stand_in_for_some(function: Any, kind: type, replacement: Callable[..., Any]) -> None:
+    """The same, for the calls whose first argument is of this kind."""
+    usual = _STAND_INS.get(id(function), function)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return (replacement if args and isinstance(args[0], kind) else usual)(*args, **kwargs)
+
+    stand_in(function, call)
+
+
+_OWN: dict[Any, Any] = {torch._check: check, math.pow: _pow, next: _next}
+_STAND_INS = {id(function): own for function, own in (stand_ins.STAND_INS | _OWN).items()}

@@ -136,7 +136,7 @@ class Loaded:
             if model.is_stacked[name]:
                 # A stack takes the list's place, so that place is the variable.
                 holders = _lists(model.attributes, name)
-                model.variables._add(holder.place for holder in holders if holder.place)
+                model.variables.add(holder.place for holder in holders if holder.place)
                 raise Restart
 
     def _leaves_before(self) -> list[tuple[str, Any]]:

@@ -6,14 +6,12 @@ from typing import Any
 
 import torch
 
-from multientry.lowering.capture.python import hooks
 from multientry.lowering.capture.python.attributes import Attributes
 from multientry.lowering.capture.python.caches import Caches
 from multientry.lowering.capture.python.hooks import TRACER
 from multientry.lowering.capture.python.loops import run_loop
 from multientry.lowering.capture.python.merging import Merger
 from multientry.lowering.capture.python.paths import Paths, Regions
-from multientry.lowering.capture.python.stacking import ON_STACKS, Stack
 from multientry.lowering.capture.python.syntax import Region
 from multientry.lowering.capture.recorder import Recorder
 
@@ -74,15 +72,3 @@ class Running:
         for kind in type(error).__mro__:
             if suspects := [region for region, doubts in self._doubts if kind in doubts]:
                 self._regions.give_up(suspects)
-
-
-def _also_for_stacks(function: Any, on_stack: Callable[..., Any]) -> Callable[..., Any]:
-    usual = hooks._STAND_INS.get(id(function), function)
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return (on_stack if args and isinstance(args[0], Stack) else usual)(*args, **kwargs)
-
-    return call
-
-
-hooks._STAND_INS.update({id(f): _also_for_stacks(f, g) for f, g in ON_STACKS.items()})

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, NoReturn
 import torch
 from torch import Tensor
 
-from multientry.lowering.capture.python.hooks import TRACER
+from multientry.lowering.capture.python.hooks import TRACER, stand_in_for_some
 from multientry.lowering.capture.python.structure import DTYPES, Wrapper, kind_of
 from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.ir.sizes import plain, shape_of
@@ -33,7 +33,7 @@ class Stack(Wrapper):
         self.extend([item])
 
     def extend(self, items: Any) -> None:
-        recorder, items = TRACER.get().recorder, list(items)  # type: ignore[attr-defined]
+        recorder, items = TRACER.get().recorder, list(items)
         new = stacked(recorder, items)
         if new is None or (new.dtype, new.shape[1:]) != (self.value.dtype, self.value.shape[1:]):
             self.refuse()
@@ -154,7 +154,7 @@ def _tensor(items: Stack, dtype: torch.dtype | None = None) -> Tensor:
 
 
 # What these functions do when their first argument is a stack.
-ON_STACKS: dict[Any, Callable[..., Any]] = {
+_ON_STACKS: dict[Any, Callable[..., Any]] = {
     len: lambda items: items.value.shape[0],
     list: lambda items: items.as_kind(list),
     tuple: lambda items: items.as_kind(tuple),
@@ -165,3 +165,5 @@ ON_STACKS: dict[Any, Callable[..., Any]] = {
     torch.cat: _cat,
     torch.tensor: _tensor,
 }
+for _function, _replacement in _ON_STACKS.items():
+    stand_in_for_some(_function, Stack, _replacement)

@@ -66,7 +66,7 @@ class Variables:
         while found := list(
             self._new_places(changes := list(self.attributes.compare(self.covers)))
         ):
-            self._add(found)
+            self.add(found)
             if not self.is_fresh or self.covered_tensors():
                 raise Restart
         lost = next((h for h in self._owned if h.changed(h.container)), None)
@@ -159,7 +159,7 @@ class Variables:
             raise Restart
         return kept(number) if kind == "bool" and self.are_bools_pinned else None
 
-    def _add(self, places: Iterable[Place]) -> None:
+    def add(self, places: Iterable[Place]) -> None:
         for holder, key in places:
             name = self.attributes.name((holder, key))
             if containers.is_opaque(holder.container):

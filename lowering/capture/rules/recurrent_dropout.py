@@ -34,4 +34,4 @@ def _layer_by_layer(function: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -
 
 
 for _function in (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu):
-    hooks._STAND_INS[id(_function)] = functools.partial(_layer_by_layer, _function)
+    hooks.stand_in(_function, functools.partial(_layer_by_layer, _function))
