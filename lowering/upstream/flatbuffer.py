@@ -6,7 +6,7 @@ the exporter, which takes seconds to import.
 
 from typing import Any
 
-from flatbuffers import number_types, table  # type: ignore[import-untyped]
+from flatbuffers import number_types, table
 
 _TYPES = {each.name: each for each in vars(number_types).values() if hasattr(each, "packer_type")}
 

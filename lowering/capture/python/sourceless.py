@@ -3,6 +3,7 @@
 It cannot be rewritten, but it can look up the globals and the builtins that it calls through us.
 """
 
+import builtins
 import functools
 import itertools
 from collections.abc import Callable
@@ -20,7 +21,7 @@ class _Globals(dict[str, Any]):
 
     def __missing__(self, name: str) -> Any:
         own = self._function.__globals__
-        value = own[name] if name in own else self._function.__builtins__[name]
+        value = own[name] if name in own else vars(builtins)[name]
         return self._callee(value) if name in _only_called(self._function.__code__) else value
 
 
