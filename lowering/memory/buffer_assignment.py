@@ -61,6 +61,10 @@ class BufferAssignment:
 
     def occupants(self, owner: Value, also: Collection[Value] = ()) -> list[Value]:
         """The values that are stored in this memory, and are either live or among `also`."""
+        # A long chain of writes in place would else be searched again at each of its links.
+        self._occupants[owner] = [
+            v for v in self._occupants[owner] if not self.liveness.is_finished(v)
+        ]
         return [
             value
             for value in dict.fromkeys(self._occupants[owner])

@@ -54,6 +54,11 @@ class Liveness:
     def is_live(self, value: Value) -> bool:
         return any(scope.last_reads.get(value, -1) > scope.at for scope in self._scopes)
 
+    def is_finished(self, value: Value) -> bool:
+        """Whether neither the current node nor any later one, on any path, reads the value."""
+        outermost, *inner = self._scopes
+        return not inner and outermost.last_reads.get(value, -1) < outermost.at
+
     def outlives_block(self, value: Value) -> bool:
         return any(scope.last_reads.get(value, -1) > scope.at for scope in self._scopes[:-1])
 
