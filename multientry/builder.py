@@ -23,6 +23,7 @@ from multientry.lowering.ir.options import Options
 from multientry.lowering.pipeline import lower
 from multientry.program import Program
 from multientry.progress import progress
+from multientry.state import limits
 from multientry.state.errors import Error
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -59,7 +60,7 @@ class Builder:
 
     def buffer(self, name: str, initial: torch.Tensor) -> None:
         """Declares a shared buffer, at `s.<name>`, that starts as a copy of `initial`."""
-        buffer = BufferDeclaration(name, _copied(initial))
+        buffer = BufferDeclaration(name, initial)
         model = self._declarations.model
         if hasattr(model, name) and not hasattr(nn.Module, name):
             raise Error(
@@ -67,6 +68,13 @@ class Builder:
                 "Pick another name, or make the model's own tensor state with "
                 f"builder.share({name!r}).",
             )
+        total = sum(each.initial.nbytes for each in (*self._declarations.buffers, buffer))
+        if total > limits.STATE_BYTES:
+            raise Error(
+                f"State would take {total:,} bytes, and the limit is {limits.STATE_BYTES:,}.",
+                f"Make {name} smaller.",
+            )
+        buffer = attrs.evolve(buffer, initial=_copied(initial))
         self._declare(buffers=(*self._declarations.buffers, buffer))
 
     def share(self, *patterns: str) -> None:

@@ -132,7 +132,7 @@ def verify(target: Target, program: Program) -> None:
         report = verification.verify(find_builder(target), program)
     except verification.Mismatch as mismatch:
         _say(str(mismatch))
-        raise _CheckFailed(str(mismatch).partition("\n")[0].removesuffix(":") + ".") from mismatch
+        raise _CheckFailed(mismatch.summary) from mismatch
     _say(str(report))
 
 

@@ -103,6 +103,8 @@ def test_an_example_that_does_not_fit(example, shapes, message):
         (lambda b: b.buffer("count", torch.ones(1)), "already a buffer named 'count'"),
         (lambda b: b.buffer("weight", torch.ones(1)), "already has an attribute 'weight'"),
         (lambda b: b.buffer("a.b", torch.ones(1)), "no dot"),
+        (lambda b: b.buffer("long", torch.zeros(1).expand(2**40)), "2,147,483,647 elements"),
+        (lambda b: b.buffer("wide", torch.zeros(1).cdouble().expand(2**30)), "17,179,869,184"),
         (lambda b: b.buffer("other", 3), "Pass a tensor"),
         (lambda b: b.constant("reset", 1), "already a method named 'reset'"),
         (lambda b: b.reset("reset_state"), "reserved"),
