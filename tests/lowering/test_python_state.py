@@ -440,7 +440,7 @@ def test_code_that_could_tell_a_stored_number_from_an_int_is_refused():
                 return 1
         return 2
 
-    with pytest.raises(multientry.Error, match="depends on the type or the text of a"):
+    with pytest.raises(multientry.Error, match="depends on the type or text of a"):
         Twins(model(), step=step)
 
 
