@@ -90,6 +90,11 @@ class Symbols(ShapeEnv):
         self.paths: Any = None
         self._message: Any = ""
 
+    def release(self) -> None:
+        """PyTorch keeps this object for ever, so it must let go of the graph and its weights."""
+        self.writer = Writer(self.writer.ranges)
+        self.solver, self.paths = Solver(self.writer), None
+
     def dynamic_size(self, dimension: Dimension, hint: int, low: int, high: float) -> torch.SymInt:
         source = ConstantSource(dimension.name)
         # sympy simplifies `size > 0` to True for a positive symbol, and all traces share this one.

@@ -110,11 +110,14 @@ def trace(subject: Subject, box: Box, fixed: Mapping[int, Any], splits: bool) ->
     learning = subject.model.variables.learning
     was_learning = learning.is_on
     while True:
+        attempt = _Tracing(subject, box, fixed, splits)
         try:
-            return _Tracing(subject, box, fixed, splits).run()
+            return attempt.run()
         except Retrace:
             if learning.is_on != was_learning:  # Other methods may leave graphs on the state.
                 raise Restart from None
+        finally:
+            attempt.symbols.release()
 
 
 class _Running(Running):

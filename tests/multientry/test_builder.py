@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import gc
 from collections import namedtuple
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.export import Dim
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree as pytree
 from twins import BACKENDS, Twins, module
 
@@ -355,3 +357,14 @@ def test_dataclasses_and_other_pytrees_are_arguments_and_results(tmp_path):
     multientry.verify(builder, tmp_path / "a.pte", sequences=1)
     with pytest.raises(multientry.Error, match="Argument frame of step is a value of type Bag"):
         session.step(Bag(1), Bag(torch.ones(1), 6))
+
+
+def test_an_export_keeps_no_weight_alive():
+    model = nn.Linear(4, 4)
+    storage = StorageWeakRef(model.weight.untyped_storage())
+    builder = multientry.Builder(model)
+    builder.method(model, example=(torch.ones(2, 4),), dynamic_shapes=({0: Dim("n", max=8)},))
+    builder.export()
+    del model, builder
+    gc.collect()
+    assert storage.expired()

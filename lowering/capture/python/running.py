@@ -39,8 +39,6 @@ class Running:
             yield
         finally:
             TRACER.reset(token)
-            # This closes a cycle through C++, which would keep the model's weights for ever.
-            self.symbols.paths = None
 
     def has_flags(self) -> bool:
         """Whether a bool of the state is symbolic."""
