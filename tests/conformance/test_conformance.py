@@ -22,7 +22,10 @@ NOTES = {
 EVERY_WAY = [(b, s) for b in ("portable", "xnnpack") for s in ("shared", "caller")]
 RUNS = [(case, *way) for case in cases.CASES for way in EVERY_WAY]
 OTHERS = numerics.CASES + python_state.CASES + learning.CASES
-RUNS += [(case, *way) for case in OTHERS for way in EVERY_WAY[1:3]]
+# These take long, so they run on XNNPACK alone.
+SLOW = ("ThousandsOfConstantsInOneDelegate", "TransformersOwnCache")
+RUNS += [(case, "xnnpack", "shared") for case in OTHERS]
+RUNS += [(case, "portable", "caller") for case in OTHERS if case.name not in SLOW]
 
 
 @pytest.mark.parametrize(("case", "backend", "state"), RUNS, ids=lambda x: getattr(x, "name", x))

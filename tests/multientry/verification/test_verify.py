@@ -251,10 +251,10 @@ def test_half_precision_gets_a_tolerance_that_fits_it(tmp_path, dtype):
 
 
 def test_an_activation_that_rounds_the_other_way_is_no_mismatch(tmp_path):
-    builder = multientry.recipes.causal_lm(tiny("llama"), max_length=32)
+    builder = multientry.recipes.causal_lm(tiny("llama"), max_length=32, llm_runner=False)
     path = saved(builder, tmp_path / "int4.pte", quantize="int4")
     assert multientry.verify(builder, path).compared["step"] > 0
     tuned = tiny("llama")
     tuned.model.layers[1].mlp.down_proj.weight.data *= 1.5
     with pytest.raises(Mismatch, match="First in result"):
-        multientry.verify(multientry.recipes.causal_lm(tuned, max_length=32), path)
+        multientry.verify(multientry.recipes.causal_lm(tuned, 32, llm_runner=False), path)
