@@ -48,7 +48,10 @@ class Behaviours:
     def code_for(self, form: Form, method: CapturedMethod) -> Any:
         """Equal for two forms in which one piece of code serves as this method."""
         numbers = (self.numbers[self.form_of(ending.state)] for ending in method.endings)
-        return self._print(method), tuple(None if n == self.numbers[form] else n for n in numbers)
+        targets = tuple(None if n == self.numbers[form] else n for n in numbers)
+        # The code checks the sign of each counter that its own form never makes negative.
+        counters = (u.slot for u in form.unknowns if u.low == 0 and not u.position.tensor)
+        return self._print(method), targets, frozenset(self._live.intersection(counters))
 
     def _read_slots(self) -> set[Slot]:
         """All slots of each variable of which some method reads a part."""

@@ -483,3 +483,17 @@ def test_the_twins_notice_state_that_the_file_left_out():
 
     with pytest.raises(AssertionError, match="eager made note"):
         Twins(module(), step=(step, X)).call("step", *X)
+
+
+def test_a_counter_may_be_negative_in_one_form_and_never_in_another():
+    def restart(s):
+        s.count = 1
+
+    def step(s, x):
+        s.count -= 3
+        s.last = x if s.last is None else s.last + x
+        return s.count, s.last * 1
+
+    pair = Twins(module(count=0, last=None), restart=restart, step=(step, X))
+    for _ in range(2):
+        pair.call("step", *X), pair.call("restart")
