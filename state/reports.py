@@ -6,7 +6,7 @@ from attrs import frozen
 
 FOR_KERNELS = "constant segment"
 # The constants that go with a quantised weight have its name, and then one of these.
-SCALES, INPUT_SCALES = " scales", " input scales"
+SCALES, INPUT_SCALES, OFFSETS = " scales", " input scales", " offsets"
 
 
 @frozen
@@ -35,14 +35,17 @@ class Cost:
 class Quantization:
     """How a weight was quantised. Its layer sums over its `input_dims`.
 
-    With `rounds_inputs`, the layer's input is rounded to 8 bits as it runs. A weight is "given" if
-    the model came with it quantised.
+    With `rounds_inputs`, the layer's input is rounded to 8 bits as it runs. With `rotates_inputs`,
+    it is first mixed in blocks of 32, once for all the weights named in `same_input`. A weight is
+    "given" if the model came with it quantised.
     """
 
     bits: int
     input_dims: tuple[int, ...]
     rounds_inputs: bool = False
     origin: Literal["rounded", "calibrated", "given"] = "rounded"
+    rotates_inputs: bool = False
+    same_input: tuple[str, ...] = ()
 
 
 @frozen

@@ -4,10 +4,23 @@ No kernel runs them, so passes write them only for XNNPACK. A weight is `integer
 both have a row for each output, and each scale covers an equal share of the row.
 """
 
+from weakref import WeakKeyDictionary
+
 import torch
 from torch import Tensor
 
+from multientry.lowering.ir.graph import Value
+
 _LIBRARY = torch.library.Library("multientry", "FRAGMENT")
+_FITS: WeakKeyDictionary[Value, bool] = WeakKeyDictionary()
+
+
+def fits_four_bits(integers: Value) -> bool:
+    if integers not in _FITS:
+        assert integers.data is not None
+        least, most = integers.data.aminmax()
+        _FITS[integers] = bool(least >= -8 and most <= 7 and integers.shape[-1] % 2 == 0)
+    return _FITS[integers]
 
 
 def dequantized(integers: Tensor, scales: Tensor) -> Tensor:

@@ -99,7 +99,7 @@ class _LayerErrors:
 
     def _weight(self, name: str) -> Tensor:
         weight = self._quantized.weights[name]
-        return as_matrix(weight.tensor.detach().float(), weight.scheme)
+        return as_matrix(weight.tensor, weight.scheme)
 
 
 def _distance(ours: Sequence[Tensor], exact: Sequence[Tensor]) -> float:

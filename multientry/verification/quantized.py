@@ -6,7 +6,6 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-from attrs import evolve
 from torch import Tensor
 
 from multientry.lowering.capture.python.attributes import Attributes
@@ -14,11 +13,11 @@ from multientry.lowering.capture.python.encoders import zeros_in_padded_rows
 from multientry.lowering.ir.quantized import rounded_rows
 from multientry.lowering.passes.quantize.rounding import Rounded
 from multientry.lowering.passes.quantize.watching import watching
-from multientry.lowering.passes.quantize.weights import Weight, quantize_weight
+from multientry.lowering.passes.quantize.weights import Rounder, Weight
 from multientry.lowering.upstream.serialization import ExtendedHeader
 from multientry.state.errors import Error
 from multientry.state.manifest import Manifest
-from multientry.state.reports import INPUT_SCALES, SCALES, Constant, Quantization
+from multientry.state.reports import INPUT_SCALES, OFFSETS, SCALES, Constant, Quantization
 from multientry.state.signature import dtype_named
 
 # A stored weight that is further than this from the model's, relatively, came from other weights.
@@ -37,9 +36,12 @@ class Quantized:
     ) -> None:
         self._model, tensors = attributes.model, attributes.tensors
         made: dict[int, Weight] = {}
+        rounder = Rounder(tensors)
         for name, scheme in _schemes(manifest).items():
             if name in tensors and name not in state and id(tensors[name]) not in made:
-                made[id(tensors[name])] = _weight(name, tensors[name], scheme, manifest, source)
+                tensor = tensors[name]
+                stored = _calibrated(name, tensor, scheme, manifest, source)
+                made[id(tensor)] = stored or rounder(tensor, scheme)
         plain = {key: weight.dequantized() for key, weight in made.items()}
         self.weights = {name: made[id(t)] for name, t in tensors.items() if id(t) in made}
         self.rounded = {name: plain[id(tensors[name])] for name in self.weights}
@@ -76,21 +78,19 @@ def _schemes(manifest: Manifest) -> dict[str, Quantization]:
     return {name: scheme for name, scheme in found.items() if scheme.origin != "given"}
 
 
-def _weight(
+def _calibrated(
     name: str, tensor: Tensor, scheme: Quantization, manifest: Manifest, source: Any
-) -> Weight:
-    """Rounds the model's own weight again if it can, so that a stale file shows as a mismatch."""
-    if scheme.origin == "calibrated":
-        if source is None:
-            raise Error(f"{name} cannot be rounded as the file has it.", "Pass the file too.")
-        rounded = _stored(name, scheme, manifest, source)
-        matrix, own = rounded.matrix(), tensor.detach().float()
-        if (
-            matrix.shape == own.shape
-            and (matrix - own).norm() <= _FURTHEST[scheme.bits] * own.norm()
-        ):
-            return Weight(tensor, scheme, rounded)
-    return quantize_weight(tensor, evolve(scheme, origin="rounded"))
+) -> Weight | None:
+    """None if the model's own weight is to be rounded again, which shows up a stale file."""
+    if scheme.origin != "calibrated":
+        return None
+    if source is None:
+        raise Error(f"{name} cannot be rounded as the file has it.", "Pass the file too.")
+    rounded = _stored(name, scheme, manifest, source)
+    matrix, own = rounded.matrix(), tensor.detach().float()
+    if matrix.shape != own.shape or (matrix - own).norm() > _FURTHEST[scheme.bits] * own.norm():
+        return None
+    return Weight(tensor, scheme, rounded)
 
 
 def _stored(name: str, scheme: Quantization, manifest: Manifest, source: Any) -> Rounded:
@@ -109,4 +109,6 @@ def _stored(name: str, scheme: Quantization, manifest: Manifest, source: Any) ->
     if integers.dtype == torch.uint8:
         integers = torch.stack([integers & 15, integers >> 4], -1).flatten(1).to(torch.int8) - 8
     scales = read(name + SCALES).float().view(len(integers), -1)
-    return Rounded(integers, scales, read(name + INPUT_SCALES), scheme.rounds_inputs)
+    inputs = read(name + INPUT_SCALES), scheme.rounds_inputs, scheme.rotates_inputs
+    offsets = read(name + OFFSETS)
+    return Rounded(integers, scales, *inputs, None if offsets is None else offsets.flatten())

@@ -3,9 +3,9 @@ import copy
 import pytest
 import torch
 from commands import command
+from quantizing import Call, forward_of, loaded, parameter, relative_error, stored_bytes
 from torch import nn
 from torch.export import Dim
-from twins import module
 
 import multientry
 
@@ -39,10 +39,6 @@ def builder_of(model):
     builder.method(model.peek)
     builder.method(model.learn)
     return builder
-
-
-def relative_error(ours, exact):
-    return float((ours - exact).norm() / exact.norm())
 
 
 def test_eight_bit_weights_stay_near_float_and_state_stays_alive(tmp_path):
@@ -119,39 +115,11 @@ def test_a_quantisation_that_cannot_be_done_is_refused(options, message):
         builder.export(**options)
 
 
-def forward_of(model, x, shapes=None):
-    builder = multientry.Builder(model.eval().requires_grad_(False))
-    builder.method(lambda s, x: s(x), example=(x,), dynamic_shapes=shapes, name="run")
-    return builder
-
-
-def loaded(program, tmp_path):
-    program.save(tmp_path / "model.pte")
-    return multientry.load(tmp_path / "model.pte")
-
-
-def stored_bytes(program):
-    return sum(constant.nbytes for constant in program.constants)
-
-
-class Call(nn.Module):
-    def __init__(self, function, **members):
-        super().__init__()
-        self.function, self.members = function, module(**members)
-
-    def forward(self, x):
-        return self.function(self.members, x)
-
-
 def batch_norm(channels):
     norm = nn.BatchNorm2d(channels)
     norm.weight.data.normal_()[0] = 0
     norm.running_mean.normal_()
     return norm
-
-
-def parameter(*shape):
-    return nn.Parameter(torch.randn(shape))
 
 
 KINDS = {

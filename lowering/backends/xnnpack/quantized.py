@@ -15,12 +15,12 @@ from multientry.lowering.backends.xnnpack.subgraph import (
 )
 from multientry.lowering.ir.constants import digest
 from multientry.lowering.ir.graph import Node, Value
-from multientry.lowering.ir.quantized import CONVOLUTION, LINEAR
+from multientry.lowering.ir.quantized import CONVOLUTION, LINEAR, fits_four_bits
 from multientry.lowering.ir.writer import constant
 
 aten = torch.ops.aten
 _TYPES = xnn.XNNDatatype
-# For 4-bit weights: two to a byte, and their scales in bfloat16.
+# For 4-bit weights: two to a byte, and the scales of groups in bfloat16.
 _PACKED: WeakKeyDictionary[Value, tuple[Value, Value]] = WeakKeyDictionary()
 
 
@@ -29,7 +29,10 @@ def linear(graph: Subgraph, node: Node) -> None:
     number = _rounded(graph, graph.read(x), 1) if rounds else graph.read(x)
     # The kernel for float inputs would multiply the bias by the weights' scales.
     packed, shape = bias if rounds else None, node.result.shape
-    weight = _weight(graph, integers, scales, rounds, packed and digest(packed))
+    is_narrow = rounds and fits_four_bits(integers)
+    weight = _weight(
+        graph, integers, scales, rounds, packed and digest(packed), is_narrow=is_narrow
+    )
     number = layers.linear(graph, number, weight, packed, shape)
     if bias is not packed:
         number = graph.add(xnn.XNNAdd, shape, input1_id=number, input2_id=graph.read(bias))
@@ -101,17 +104,20 @@ def _rounded(graph: Subgraph, number: int, dims: int) -> int:
     return graph.add(xnn.XNNConvert, shape, rounded, input_id=number)
 
 
-def _weight(graph: Subgraph, integers: Value, scales: Value, *use: Any) -> int:
+def _weight(
+    graph: Subgraph, integers: Value, scales: Value, *use: Any, is_narrow: bool = False
+) -> int:
     """The cache sees neither the scales nor the bias, though they are packed with the weights."""
     shape, groups = integers.shape, scales.shape[1]
-    if groups > 1:
+    if is_narrow:
         integers, scales = _packed(integers, scales)
     where = {"scale_buffer_idx": graph.data(scales, "scales"), "num_scales": scales.numel}
     if groups > 1:
         datatype = _TYPES.xnn_datatype_qbint4
         quantization = xnn.PerChannelGroupQuant([], 0, shape[1] // groups, **where)
     else:
-        datatype, quantization = _TYPES.xnn_datatype_qcint8, xnn.PerChannelQuant([], 0, **where)
+        datatype = _TYPES.xnn_datatype_qcint4 if is_narrow else _TYPES.xnn_datatype_qcint8
+        quantization = xnn.PerChannelQuant([], 0, **where)
     use = (digest(scales), *use)
     return graph.weight(integers, shape, *use, datatype=datatype, quantization=quantization)
 
@@ -121,7 +127,9 @@ def _packed(integers: Value, scales: Value) -> tuple[Value, Value]:
         assert integers.data is not None and scales.data is not None
         nibbles = (integers.data + 8).to(torch.uint8)
         pairs = constant(nibbles[:, 1::2] << 4 | nibbles[:, ::2], integers.names)
-        _PACKED[integers] = pairs, constant(scales.data.bfloat16(), scales.names)
+        is_grouped = scales.shape[1] > 1
+        stored = constant(scales.data.bfloat16(), scales.names) if is_grouped else scales
+        _PACKED[integers] = pairs, stored
     return _PACKED[integers]
 
 

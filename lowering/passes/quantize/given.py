@@ -49,6 +49,6 @@ def _unpacked(name: str, tensor: Tensor) -> Weight:
         raise lacking(f"an asymmetric {kind}")
     rounds = any(parts.get(key) for key in ("activation_quantization", "act_quant_kwargs"))
     rounded = Rounded(integers.flatten(0, -2).contiguous(), scales, None, rounds)
-    bits = 4 if scales.shape[1] > 1 and -8 <= integers.min() <= integers.max() <= 7 else 8
+    bits = 4 if rounds and -8 <= integers.min() <= integers.max() <= 7 else 8
     plain = torch.nn.Parameter(rounded.matrix().view(tensor.shape).to(tensor.dtype), False)
     return Weight(plain, Quantization(bits, (tensor.dim() - 1,), rounds, "given"), rounded)

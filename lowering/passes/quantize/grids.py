@@ -14,6 +14,7 @@ from torch import Tensor
 
 from multientry.lowering.ir.evaluate import constant_cone, evaluate
 from multientry.lowering.ir.graph import Node, Op, Value
+from multientry.lowering.passes.quantize.rotation import BLOCK
 from multientry.lowering.passes.quantize.rounding import Rounded
 from multientry.lowering.passes.quantize.weights import Weight
 
@@ -23,13 +24,18 @@ _ONE = torch.ones(())
 
 @frozen(eq=False)
 class Grid:
-    """A constant that equals `integers * scales * input_scales`. The last two broadcast."""
+    """A constant that equals `integers * scales * input_scales + offsets`, which broadcast.
+
+    If the weight is stored rotated, `places` has each integer's place among the stored ones.
+    """
 
     integers: Tensor
     scales: Tensor = _ONE
     input_scales: Tensor = _ONE
     rounds_inputs: bool = False
     names: tuple[str, ...] = ()
+    places: Tensor = _ONE
+    offsets: Tensor = _ONE
 
     @property
     def is_scaled(self) -> bool:
@@ -38,33 +44,42 @@ class Grid:
 
     def moved(self, move: Callable[[Tensor], Tensor]) -> "Grid":
         """The grid after an operator that only moves elements."""
-        integers, scales, input_scales = (
-            x if x is _ONE else move(x.expand(self.integers.shape))
-            for x in (self.integers, self.scales, self.input_scales)
-        )
-        return evolve(self, integers=integers, scales=scales, input_scales=input_scales)
+        names = ("integers", "scales", "input_scales", "places", "offsets")
+        parts = {name: getattr(self, name) for name in names}
+        shape = self.integers.shape
+        return evolve(self, **{n: move(x.expand(shape)) for n, x in parts.items() if x is not _ONE})
 
     def as_rows(self) -> Rounded | None:
         """With a row for each index of the first dimension, if 8 bits can hold that."""
-        integers, scales, input_scales = (
+        integers, scales, input_scales, offsets = (
             x.expand(self.integers.shape).flatten(1)
-            for x in (self.integers, self.scales, self.input_scales)
+            for x in (self.integers, self.scales, self.input_scales, self.offsets)
         )
         changes = (scales[:, 1:] != scales[:, :-1]).any(0).nonzero().flatten() + 1
-        scales = scales[:, :: math.gcd(integers.shape[1], *changes.tolist())]
+        group_size = math.gcd(integers.shape[1], *changes.tolist())
+        if self.places is not _ONE and (group_size % BLOCK or not self._has_whole_blocks()):
+            return None
+        scales = scales[:, ::group_size]
         if (scales <= 0).any():  # XNNPACK needs positive scales.
             signs = scales.sign().to(torch.int16)[..., None]
             integers = (integers.reshape(*scales.shape, -1) * signs).flatten(1)
         if int(integers.max()) > 127 or not scales.isfinite().all():
             return None
-        if self.input_scales is not _ONE and (input_scales != input_scales[:1]).any():
+        by_column = (self.input_scales, input_scales), (self.offsets, offsets)
+        if any(own is not _ONE and (rows != rows[:1]).any() for own, rows in by_column):
             return None
         return Rounded(
             integers.to(torch.int8).contiguous(),
             scales.abs().clamp(min=torch.finfo(torch.float32).tiny).contiguous(),
             None if self.input_scales is _ONE else input_scales[0].clone(),
             self.rounds_inputs,
+            self.places is not _ONE,
+            None if self.offsets is _ONE else offsets[0].clone(),
         )
+
+    def _has_whole_blocks(self) -> bool:
+        blocks = self.places.reshape(-1, BLOCK)
+        return bool((blocks[:, 0] % BLOCK == 0).all() and (blocks.diff() == 1).all())
 
 
 class Grids:
@@ -115,7 +130,8 @@ class Grids:
             return None
         other = cone.run()
         if node.op is aten.mul.Tensor:
-            return evolve(grid, scales=grid.scales * other.float())
+            offsets = _ONE if grid.offsets is _ONE else grid.offsets * other.float()
+            return evolve(grid, scales=grid.scales * other.float(), offsets=offsets)
         if grid.scales is not _ONE or (other != other.round()).any():
             return None
         return evolve(grid, integers=grid.integers.int() - other.int())
@@ -129,9 +145,16 @@ def _grid(source: Value, weight: Weight) -> Grid:
     group_size = rounded.integers.shape[1] // rounded.scales.shape[1]
     matrices = rounded.integers, rounded.scales.repeat_interleave(group_size, 1)
     integers, scales = (in_source(source, weight, matrix) for matrix in matrices)
-    given = rounded.input_scales
-    input_scales = _ONE if given is None else in_source(source, weight, given)
-    return Grid(integers, scales, input_scales, rounded.rounds_inputs, source.names)
+    counted = None
+    if rounded.rotates_inputs:
+        counted = torch.arange(source.numel, dtype=torch.int32).view(rounded.integers.shape)
+    input_scales, places, offsets = (
+        _ONE if part is None else in_source(source, weight, part)
+        for part in (rounded.input_scales, counted, rounded.offsets)
+    )
+    return Grid(
+        integers, scales, input_scales, rounded.rounds_inputs, source.names, places, offsets
+    )
 
 
 def in_source(source: Value, weight: Weight, matrix: Tensor) -> Tensor:

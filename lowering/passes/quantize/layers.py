@@ -1,15 +1,18 @@
 """Rewriting the products, convolutions and lookups that read quantised weights."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from attrs import evolve, frozen
 from torch import Tensor
 
+from multientry.lowering.ir.constants import digest
 from multientry.lowering.ir.evaluate import constant_cone
 from multientry.lowering.ir.graph import Function, Node, Op, Value, pruned, values, walk
-from multientry.lowering.ir.quantized import CONVOLUTION, LINEAR
+from multientry.lowering.ir.quantized import CONVOLUTION, LINEAR, fits_four_bits
+from multientry.lowering.ir.sizes import quotient
 from multientry.lowering.ir.writer import Writer, constant, rewrite
 from multientry.lowering.passes.quantize.activations import (
     mark_static_rounding,
@@ -17,10 +20,11 @@ from multientry.lowering.passes.quantize.activations import (
 )
 from multientry.lowering.passes.quantize.given import REMEDY
 from multientry.lowering.passes.quantize.grids import Grids, in_source
+from multientry.lowering.passes.quantize.rotation import BLOCK, hadamard
 from multientry.lowering.passes.quantize.rounding import GROUP_SIZE, Rounded
 from multientry.lowering.passes.quantize.weights import Weight
 from multientry.state.errors import Refusal
-from multientry.state.reports import INPUT_SCALES, SCALES
+from multientry.state.reports import INPUT_SCALES, OFFSETS, SCALES
 
 aten = torch.ops.aten
 # Capture widens the operands of products, so only a lookup has half precision.
@@ -35,6 +39,8 @@ class _Stored:
     scales: Value
     input_scales: Value | None
     rounds_inputs: bool
+    rotation: Value | None
+    offsets: Value | None
 
 
 class Quantizer:
@@ -44,7 +50,17 @@ class Quantizer:
         self._weights = weights
         # The narrowest weights that a layer has got so far, as `quantize` would name them.
         self.scheme: str | None = None
-        self._whole = {s: _stored(weight.rounded, s.names) for s, weight in weights.items()}
+        self._rotation = constant(hadamard())
+        self._whole = {s: self._stored(weight.rounded, s.names) for s, weight in weights.items()}
+        alike = defaultdict(list)
+        for source, stored in self._whole.items():
+            if stored.input_scales is not None:
+                alike[digest(stored.input_scales)].append(source)
+        # With one constant, the layers that read one input share its scaling and rotation.
+        for group in alike.values():
+            names = tuple(name + INPUT_SCALES for source in group for name in source.names)
+            shared = constant(weights[group[0]].rounded.input_scales, names)
+            self._whole |= {s: evolve(self._whole[s], input_scales=shared) for s in group}
 
     def __call__(self, function: Function) -> Function:
         if not self._weights and not any(map(_has_levels, walk(function.body))):
@@ -59,7 +75,7 @@ class Quantizer:
                     own = grids.setdefault(writer, Grids(writer.producers, self._weights))
                     found[key] = self._rows(writer, own, operand, move)
                     if (stored := found[key]) and self.scheme != "int4":
-                        self.scheme = "int8" if stored.scales.shape[1] == 1 else "int4"
+                        self.scheme = "int4" if fits_four_bits(stored.integers) else "int8"
                 return found[key]
 
             if node.op not in _LAYERS or node.result.dtype not in _DTYPES:
@@ -91,7 +107,20 @@ class Quantizer:
         if int(grid.integers.min()) < -128 or int(grid.integers.max()) > 127:
             raise _lacking(grid.names, "weights with a zero point")
         rounded = grid.moved(move or (lambda x: x.reshape(shape))).as_rows()
-        return None if rounded is None else _stored(rounded, grid.names)
+        return None if rounded is None else self._stored(rounded, grid.names)
+
+    def _stored(self, rounded: Rounded, names: tuple[str, ...]) -> _Stored:
+        def named(data: Tensor, suffix: str) -> Value:
+            return constant(data, tuple(name + suffix for name in names))
+
+        return _Stored(
+            named(rounded.integers, ""),
+            named(rounded.scales, SCALES),
+            None if rounded.input_scales is None else named(rounded.input_scales, INPUT_SCALES),
+            rounded.rounds_inputs,
+            self._rotation if rounded.rotates_inputs else None,
+            None if rounded.offsets is None else named(rounded.offsets[None], OFFSETS),
+        )
 
     def _dequantized(self, source: Value) -> Value:
         weight = self._weights[source]
@@ -119,22 +148,23 @@ def _linear(writer: Writer, node: Node, rows: Rows) -> Value | None:
         return None
     if len(x.shape) > 5:
         x = writer.view(x, (math.prod(x.shape[:-1]), x.shape[-1]))
+    shift = weight.offsets and writer.matmul(x, weight.offsets, True)
     if weight.input_scales is not None:
         x = writer.pointwise(aten.mul.Tensor, x, weight.input_scales)
     # A bias that is state cannot be packed with the weights.
     packed = bias if bias is not None and constant_cone(writer.producers, bias) else None
-    args = (x, weight.integers, weight.scales, packed, rounds)
+    args = (_rotated(writer, x, weight), weight.integers, weight.scales, packed, rounds)
     shape = (*x.shape[:-1], weight.integers.shape[0])
     result = writer.call(LINEAR, *args, dtype=x.dtype, shape=shape)
+    result = writer.pointwise(aten.add.Tensor, result, shift) if shift else result
     return result if bias is packed else writer.pointwise(aten.add.Tensor, result, bias)
 
 
 def _has_kernel(weight: _Stored, rounds_inputs: bool) -> bool:
     """A model that arrives with weights for which XNNPACK has no kernel is refused."""
     integers, groups = weight.integers, weight.scales.shape[1]
-    assert integers.data is not None
     size = integers.shape[1] // groups
-    is_narrow = groups > 1 and integers.data.min() >= -8 and integers.data.max() <= 7
+    is_narrow = groups > 1 and fits_four_bits(integers)
     if groups == 1 or (is_narrow and size % GROUP_SIZE == 0 and rounds_inputs):
         return True
     if size == 1:  # A weight is also used the other way round.
@@ -156,7 +186,7 @@ def _convolution(writer: Writer, node: Node, rows: Rows) -> Value | None:
     if (transposed and any(extra)) or not writer.ranges.at_most(1, x.numel):
         return None
     weight = rows(right, by_output)
-    if weight is None or weight.scales.shape[1] > 1 or weight.input_scales is not None:
+    if weight is None or weight.scales.shape[1] > 1 or weight.input_scales or weight.rotation:
         return None
     x, was_rounded = without_dynamic_rounding(writer, x)
     assert weight.integers.data is not None
@@ -190,9 +220,11 @@ def _lookup(writer: Writer, node: Node, rows: Rows) -> Value | None:
         return writer.view(picked, (count, groups, shape[1] // groups))
 
     picked = writer.pointwise(aten.mul.Tensor, pick(weight.integers), pick(weight.scales))
-    result = writer.view(picked, (count, table.shape[2]))
+    result = _rotated(writer, writer.view(picked, (count, table.shape[2])), weight)
     if weight.input_scales is not None:
         result = writer.pointwise(aten.mul.Tensor, result, weight.input_scales)
+    if weight.offsets is not None:
+        result = writer.pointwise(aten.add.Tensor, result, weight.offsets)
     return writer.cast(result, table.dtype)
 
 
@@ -203,16 +235,11 @@ _LAYERS = {
 }
 
 
-def _stored(rounded: Rounded, names: tuple[str, ...]) -> _Stored:
-    def named(data: Tensor, suffix: str) -> Value:
-        return constant(data, tuple(name + suffix for name in names))
-
-    return _Stored(
-        named(rounded.integers, ""),
-        named(rounded.scales, SCALES),
-        None if rounded.input_scales is None else named(rounded.input_scales, INPUT_SCALES),
-        rounded.rounds_inputs,
-    )
+def _rotated(writer: Writer, x: Value, weight: _Stored) -> Value:
+    if weight.rotation is None:
+        return x
+    blocks = writer.view(x, (quotient(x.numel, BLOCK), BLOCK))
+    return writer.view(writer.matmul(blocks, weight.rotation, True), x.shape)
 
 
 def _lacking(names: tuple[str, ...], scheme: str) -> Refusal:

@@ -11,7 +11,7 @@ from multientry.lowering.ir.graph import Function, Value
 from multientry.lowering.ir.options import Options
 from multientry.lowering.passes.quantize.selection import select
 from multientry.lowering.passes.quantize.watching import Statistics, watching
-from multientry.lowering.passes.quantize.weights import Weight, quantize_weight
+from multientry.lowering.passes.quantize.weights import Rounder, Weight
 from multientry.state.errors import Error
 from multientry.state.reports import Constant
 
@@ -69,7 +69,8 @@ def quantize_weights(
     if options.calibration:
         with watching(matrices, seen):
             deque(calibrate(), maxlen=0)
-    made = {s: quantize_weight(t, selection.schemes[s], seen.take(s)) for s, t in tensors.items()}
+    rounder = Rounder({source.names[0]: tensor for source, tensor in tensors.items()})
+    made = {s: rounder(t, selection.schemes[s], seen.take(s)) for s, t in tensors.items()}
     if options.calibration and all(w.scheme.origin != "calibrated" for w in made.values()):
         raise Error(
             "The calibration calls reach no linear layer that is quantised.",

@@ -1,14 +1,22 @@
 """Rounding a matrix of weights, which has a row for each output, to 8 or 4 bits."""
 
+from collections.abc import Callable, Iterable
+
 import torch
 from attrs import evolve, frozen
 from torch import Tensor
 
 from multientry.lowering.ir.quantized import dequantized, rounded_rows
+from multientry.lowering.passes.quantize.rotation import rotated
+from multientry.state.reports import Quantization
 
 GROUP_SIZE = 32
 # A group's scale is tried at these shares of the one that clips nothing.
 _SHARES = (0.82, 0.88, 0.94, 1.0, 1.06)
+# For normally distributed weights, the best 4-bit scale is this share of their root mean square.
+_NORMAL_SCALE = 0.34
+# They then lose about 1.5 times as much as with a scale for each group.
+_MOST_ROW_LOSS = 2
 # So many weights are rounded at a time, to stay in the processor's cache.
 _CHUNK = 2**16
 _SMALLEST_SCALE = 1e-30
@@ -16,25 +24,39 @@ _SMALLEST_SCALE = 1e-30
 
 @frozen(eq=False)
 class Rounded:
-    """The matrix is about `integers * scales * input_scales`.
+    """The matrix is about `integers * scales`, rotated with `rotates_inputs`, times `input_scales`.
 
-    `scales` has a column for each group of a row. `input_scales` has an element for each column,
-    and is applied to the layer's input. With `rounds_inputs`, that is then rounded to 8 bits.
+    `scales` has a column for each group of a row. `input_scales` has an element for each column.
+    The layer scales its input by those, rotates it, and with `rounds_inputs` rounds it to 8 bits.
+    `offsets` is added to every row of the matrix, and meets the input as it came.
     """
 
     integers: Tensor
     scales: Tensor
     input_scales: Tensor | None = None
     rounds_inputs: bool = False
+    rotates_inputs: bool = False
+    offsets: Tensor | None = None
 
     def matrix(self) -> Tensor:
-        matrix = dequantized(self.integers, self.scales)
-        return matrix if self.input_scales is None else matrix * self.input_scales
+        matrix = self._rotated(dequantized(self.integers, self.scales))
+        matrix = matrix if self.input_scales is None else matrix * self.input_scales
+        return matrix if self.offsets is None else matrix + self.offsets
 
     def as_seen(self, x: Tensor) -> Tensor:
         """Rows of input, with the error that the layer's rounding gives them."""
+        if not self.rounds_inputs:
+            return x
         scales = 1 if self.input_scales is None else self.input_scales
-        return (rounded_rows(x * scales) / scales).to(x.dtype) if self.rounds_inputs else x
+        seen = self._rotated(rounded_rows(self._rotated(x * scales))) / scales
+        if self.offsets is not None:
+            # The offsets see none of the error, so take out the direction of it that they would.
+            direction = self.offsets / scales**2
+            seen += ((x - seen) @ self.offsets / (direction @ self.offsets))[..., None] * direction
+        return seen.to(x.dtype)
+
+    def _rotated(self, rows: Tensor) -> Tensor:
+        return rotated(rows) if self.rotates_inputs else rows
 
 
 @frozen(eq=False)
@@ -45,35 +67,38 @@ class Inputs:
     sample: Tensor
 
 
-def round_matrix(matrix: Tensor, bits: int, balances: bool) -> Rounded:
-    """Rounds each weight to the nearest level. With `balances`, small columns are scaled up first.
+def round_matrix(matrix: Tensor, scheme: Quantization, sizes: Tensor | None) -> Rounded:
+    """Rounds each weight to the nearest level. Columns with small `sizes` are scaled up first.
 
     Training leaves small weights where inputs are large, so those weights matter most, and they
     would get the fewest levels.
     """
-    sizes = _column_sizes(matrix) if balances else None
     input_scales = None if sizes is None or sizes.min() > 0.5 else sizes.clamp(max=1)
     integers, scales = [], []
     for rows in _chunks(matrix):
-        rows = rows if input_scales is None else rows / input_scales
-        scales.append(_scales(rows, bits))
-        levels = _levels(rows.view(*scales[-1].shape, -1), scales[-1][..., None], bits)
+        rows = _as_stored(rows, scheme, input_scales)
+        scales.append(_scales(rows, scheme))
+        levels = _levels(rows.view(*scales[-1].shape, -1), scales[-1][..., None], scheme.bits)
         integers.append(levels.view(rows.shape).to(torch.int8))
     # XNNPACK has no kernel for float inputs and groups of 4-bit weights.
-    return Rounded(torch.cat(integers), torch.cat(scales), input_scales, bits == 4)
+    rounds = scheme.bits == 4 or scheme.rotates_inputs
+    whole = torch.cat(integers), torch.cat(scales)
+    return Rounded(*whole, input_scales, rounds, scheme.rotates_inputs)
 
 
-def round_calibrated(matrix: Tensor, bits: int, inputs: Inputs) -> Rounded:
+def round_calibrated(
+    matrix: Tensor, scheme: Quantization, sizes: Tensor, inputs: Inputs
+) -> Rounded:
     """Rounds by GPTQ (Frantar et al., 2022), with each column balanced against its input.
 
-    At 8 bits, the layer rounds its inputs only if it still errs less than without calibration.
+    A small 8-bit layer rounds its inputs only if it still errs less than without calibration.
     """
     loudness = _relative(inputs.products.diagonal().sqrt())
-    balance = (_column_sizes(matrix) / loudness.clamp(min=0.25)).sqrt()
-    fast = evolve(_compensated(matrix, bits, inputs, balance), rounds_inputs=True)
-    if bits == 4:
+    balance = (sizes / loudness.clamp(min=0.25)).sqrt()
+    fast = evolve(_compensated(matrix, scheme, inputs, balance), rounds_inputs=True)
+    if scheme.bits == 4 or scheme.rotates_inputs:
         return fast
-    plain, exact = round_matrix(matrix, bits, balances=True), inputs.sample @ matrix.T
+    plain, exact = round_matrix(matrix, scheme, sizes), inputs.sample @ matrix.T
 
     def error(rounded: Rounded) -> Tensor:
         change = rounded.as_seen(inputs.sample) @ rounded.matrix().T - exact
@@ -81,15 +106,48 @@ def round_calibrated(matrix: Tensor, bits: int, inputs: Inputs) -> Rounded:
 
     if error(fast) <= error(plain):
         return fast
-    return _compensated(matrix, bits, inputs, plain.input_scales)
+    return _compensated(matrix, scheme, inputs, plain.input_scales)
 
 
-def _compensated(matrix: Tensor, bits: int, inputs: Inputs, input_scales: Tensor | None) -> Rounded:
-    products = inputs.products
+def needs_groups(matrix: Tensor, sizes: Tensor) -> bool:
+    """Whether 4 bits would lose too much with one scale for a row, for which kernels are faster."""
+    rows = matrix[:: max(matrix.numel() // _CHUNK, 1)] / sizes.clamp(max=1)
+    groups = rows.unflatten(1, (-1, GROUP_SIZE))
+    by_row = _searched(rotated(rows)[:, None], _for_rows)[1].sum()
+    return bool(by_row > _MOST_ROW_LOSS * _searched(groups, lambda _: _SHARES)[1].sum())
+
+
+def common_offsets(matrix: Tensor) -> Tensor | None:
+    """The mean row, if some column is little else. That hides a large input from `column_sizes`."""
+    spread, mean = torch.std_mean(matrix[:: max(len(matrix) // 256, 1)], 0)
+    return matrix.mean(0) if (spread < mean.abs() / 10).any() else None
+
+
+def column_sizes(matrix: Tensor) -> Tensor:
+    """The root mean square of each column, when every row counts alike. The median is 1."""
+    total = matrix.new_zeros(matrix.shape[1])
+    for rows in _chunks(matrix):
+        squares = rows.square()
+        total.addmv_(squares.T, squares.sum(1).clamp(min=_SMALLEST_SCALE).reciprocal())
+    return _relative(total.sqrt().nan_to_num(0, 0)).clamp(min=1 / 64)
+
+
+def _as_stored(rows: Tensor, scheme: Quantization, input_scales: Tensor | None) -> Tensor:
+    rows = rows if input_scales is None else rows / input_scales
+    return rotated(rows) if scheme.rotates_inputs else rows
+
+
+def _compensated(
+    matrix: Tensor, scheme: Quantization, inputs: Inputs, input_scales: Tensor | None
+) -> Rounded:
+    matrix, products = _as_stored(matrix, scheme, input_scales), inputs.products
     if input_scales is not None:
-        matrix, products = matrix / input_scales, products * input_scales * input_scales[:, None]
-    scales = torch.cat([_scales(rows, bits) for rows in _chunks(matrix)])
-    return Rounded(_gptq(matrix, scales, bits, products), scales, input_scales)
+        products = products * input_scales * input_scales[:, None]
+    if scheme.rotates_inputs:
+        products = rotated(rotated(products).T)
+    scales = torch.cat([_scales(rows, scheme) for rows in _chunks(matrix)])
+    integers = _gptq(matrix, scales, scheme.bits, products)
+    return Rounded(integers, scales, input_scales, rotates_inputs=scheme.rotates_inputs)
 
 
 def _gptq(matrix: Tensor, scales: Tensor, bits: int, products: Tensor) -> Tensor:
@@ -114,33 +172,45 @@ def _gptq(matrix: Tensor, scales: Tensor, bits: int, products: Tensor) -> Tensor
     return levels[order.argsort()].T.contiguous()
 
 
-def _scales(rows: Tensor, bits: int) -> Tensor:
-    if bits == 8:
+def _scales(rows: Tensor, scheme: Quantization) -> Tensor:
+    if scheme.bits == 8:
         return (rows.abs().amax(1, True) / 127).clamp(min=_SMALLEST_SCALE)
+    if scheme.rotates_inputs:
+        return _searched(rows[:, None], _for_rows)[0]
     groups = rows.unflatten(1, (-1, GROUP_SIZE))
+    # XNNPACK keeps these scales in bfloat16.
+    return _searched(groups, lambda _: _SHARES)[0].bfloat16().float()
+
+
+def _for_rows(spread: Tensor) -> Iterable[Tensor | float]:
+    normal = (_NORMAL_SCALE * spread[..., None]).clamp(min=_SMALLEST_SCALE)
+    return normal, normal.sqrt(), 1.0
+
+
+def _searched(
+    groups: Tensor, shares: Callable[[Tensor], Iterable[Tensor | float]]
+) -> tuple[Tensor, Tensor]:
+    """Each group's best 4-bit scale, and its squared error.
+
+    `shares` gives the scales to try from the root mean squares, all in units of the scale that
+    clips nothing.
+    """
     widest = torch.maximum(groups.amax(2) / 7, groups.amin(2) / -8).clamp(min=_SMALLEST_SCALE)
     groups = groups / widest[..., None]
+    energy = groups.square().sum(2)
     best, most = torch.ones_like(widest), torch.zeros_like(widest)
-    for share in _SHARES:
+    for share in shares((energy / groups.shape[2]).sqrt()):
         # For given levels, least squares gives the scale and how much of the group it explains.
-        levels = _levels(groups, share, bits)
+        levels = _levels(groups, share, 4)
         overlap = (levels * groups).sum(2)
         fitted = overlap / levels.square_().sum(2).clamp(min=1)
         best = torch.where(fitted * overlap > most, fitted, best)
         most = torch.maximum(most, fitted * overlap)
-    return (best * widest).bfloat16().float()  # XNNPACK keeps these scales in bfloat16.
+    return best * widest, (energy - most) * widest.square()
 
 
 def _levels(weights: Tensor, scales: Tensor | float, bits: int) -> Tensor:
     return (weights / scales).round_().clamp_(*((-127, 127) if bits == 8 else (-8, 7)))
-
-
-def _column_sizes(matrix: Tensor) -> Tensor:
-    """The root mean square of each column, when every row counts alike. The median is 1."""
-    total = torch.zeros(matrix.shape[1])
-    for rows in _chunks(matrix):
-        total += (rows / rows.norm(dim=1, keepdim=True).clamp(min=_SMALLEST_SCALE)).square_().sum(0)
-    return _relative(total.sqrt()).clamp(min=1 / 64)
 
 
 def _relative(sizes: Tensor) -> Tensor:

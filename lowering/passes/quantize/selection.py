@@ -1,11 +1,12 @@
 """Choosing which weights to quantise and how, from the way that the methods use them."""
 
 import math
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
-from attrs import frozen
+from attrs import evolve, frozen
 from torch import Tensor, nn
 
 from multientry.lowering.ir.evaluate import constant_cone
@@ -18,6 +19,11 @@ aten = torch.ops.aten
 _FEWEST_INPUTS = 16
 # A layer with fewer outputs, such as the router of a mixture of experts, is not worth 4 bits.
 _FEWEST_OUTPUTS = 32
+# A layer this large is worth the operators that rotate its input, for the faster kernels.
+_LARGE_WEIGHTS, _LARGE_OUTPUTS = 2**16, 128
+# Among large 4-bit layers, the smallest keep 8 bits, up to this share of the weights. The file is
+# then no larger than with a scale for each group.
+_WIDE_SHARE = 1 / 8
 _FOLLOWED = (Op.VIEW, Op.TAKE, aten._to_copy.default, aten.mul.Tensor)
 
 
@@ -46,8 +52,10 @@ def select(
     recurrent = {id(p) for m in layers if isinstance(m, nn.RNNBase) for p in m.parameters()}
     uses: dict[Value, tuple[int, ...] | str] = {}
     altered: set[Value] = set()
+    readers: dict[Value, dict[Value, None]] = defaultdict(dict)
     for function in functions:
-        for source, is_whole, use in _uses(function, weights):
+        for source, x, is_whole, use in _uses(function, weights):
+            readers[x][source] = None
             if not is_whole:
                 altered.add(source)
             if not isinstance(uses.get(source), tuple):
@@ -71,10 +79,43 @@ def select(
         # A table loses the most at 4 bits, and a recurrent layer's errors add up over time.
         is_robust = len(use) == 1 and id(tensor) not in tables | recurrent
         fits = inputs % GROUP_SIZE == 0 and tensor.numel() // inputs >= _FEWEST_OUTPUTS
-        selection.schemes[source] = Quantization(bits if is_robust and fits else 8, use)
-        if is_robust and use == (1,) and tensor.dim() == 2 and source not in altered:
+        is_large = tensor.numel() >= max(_LARGE_WEIGHTS, inputs * _LARGE_OUTPUTS)
+        is_product = len(use) == 1 and uses.get(source) == use and id(tensor) not in recurrent
+        rotates = is_product and fits and is_large
+        own_bits = bits if is_robust and fits else 8
+        selection.schemes[source] = Quantization(own_bits, use, rotates_inputs=rotates)
+        is_matrix = use == (1,) and tensor.dim() == 2 and source not in altered
+        if is_matrix and (is_robust or rotates):
             selection.linear.add(source)
+    _widen_smallest(selection.schemes)
+    _note_same_inputs(selection.schemes, readers.values(), weights)
     return selection
+
+
+def _widen_smallest(schemes: dict[Value, Quantization]) -> None:
+    """A small layer, such as the keys of grouped heads, loses as much as a large one."""
+    narrow = [s for s, scheme in schemes.items() if scheme.rotates_inputs and scheme.bits == 4]
+    room = _WIDE_SHARE * sum(source.numel for source in narrow)
+    for size, count in sorted(Counter(source.numel for source in narrow).items()):
+        if (room := room - size * count) < 0:
+            return
+        schemes.update({s: evolve(schemes[s], bits=8) for s in narrow if s.numel == size})
+
+
+def _note_same_inputs(
+    schemes: dict[Value, Quantization],
+    readers: Iterable[Iterable[Value]],
+    weights: Mapping[Value, Tensor],
+) -> None:
+    for sources in readers:
+        alike = defaultdict(list)
+        for source in sources:
+            if (scheme := schemes.get(source)) and scheme.rotates_inputs and not scheme.same_input:
+                (dim,) = scheme.input_dims
+                alike[dim, weights[source].shape[dim]].append(source)
+        for group in alike.values():
+            names = tuple(source.names[0] for source in group) if len(group) > 1 else ()
+            schemes.update({source: evolve(schemes[source], same_input=names) for source in group})
 
 
 def _obstacle(source: Value, tensors: list[Tensor]) -> str:
@@ -91,7 +132,7 @@ def _obstacle(source: Value, tensors: list[Tensor]) -> str:
 
 
 def _uses(function: Function, weights: Mapping[Value, Tensor]) -> Iterator[Any]:
-    """Each source that a layer reads, whether it reads it whole, and its inputs or a reason."""
+    """Each layer's source and input, whether it is whole, and its dimensions or a reason."""
     producers = {result: node for node in walk(function.body) for result in node.results}
     for node in walk(function.body):
         if node.op not in (Op.MATMUL, aten.convolution.default) or not node.args[1].is_static:
@@ -103,23 +144,25 @@ def _uses(function: Function, weights: Mapping[Value, Tensor]) -> Iterator[Any]:
         tensor, plain = weights[source], operand
         while (step := producers.get(plain)) and step.op in (Op.VIEW, aten._to_copy.default):
             plain = step.args[0]
-        is_whole = plain is source
+        x, is_whole = _origin_of_view(producers, node.args[0]), plain is source
         is_by_row = node.args[2] if node.op is Op.MATMUL else not node.args[6]
         if not is_by_row and getattr(producers.get(plain), "op", None) is aten.mul.Tensor:
-            yield source, False, "its layer scales each input's weights, as weight_norm does"
+            yield source, x, False, "its layer scales each input's weights, as weight_norm does"
         elif node.op is not Op.MATMUL:
-            yield source, is_whole, _filter_dims(node, tensor)
+            yield source, x, is_whole, _filter_dims(node, tensor)
         elif math.prod(operand.shape[:-2]) == 1:
             _, second = _origin(producers, operand, 1 if node.args[2] else operand.shape[-1])
             # A tensor that is scattered in memory has a dense copy for its source.
             strides = (tensor.contiguous() if source.shape == tensor.shape else tensor).stride()
             dims = [d for d, step in enumerate(strides) if step == second - start]
             dims = [dim for dim in dims if tensor.shape[dim] > 1]
-            yield (
-                source,
-                operand,
-                (dims[0],) if dims else "a product reads it in an irregular order",
-            )
+            use = (dims[0],) if dims else "a product reads it in an irregular order"
+            yield source, x, True, use
+
+
+def _origin_of_view(producers: Mapping[Any, Node], value: Value) -> Value:
+    node = producers.get(value)
+    return node.args[0] if node is not None and node.op is Op.VIEW else value
 
 
 def _filter_dims(node: Node, tensor: Tensor) -> tuple[int, ...] | str:
