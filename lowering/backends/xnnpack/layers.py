@@ -23,6 +23,7 @@ from multientry.lowering.upstream.kernels import by_name
 
 aten = torch.ops.aten
 _TRANSPOSED, _KEEP_DIMS = 1, 0x40
+_FEW_ROWS, _LONG_CACHE_BYTES = 16, 128 * 2**10
 
 
 def matmul(graph: Subgraph, node: Node) -> None:
@@ -40,6 +41,7 @@ def matmul(graph: Subgraph, node: Node) -> None:
         first, second = (
             graph.reshape(graph.read(x), _with_rank(x.shape, len(batched))) for x in (left, right)
         )
+        second = _fetched(graph, second) if _waits_on_memory(graph, left, right) else second
         flags = _TRANSPOSED if transposed else 0
         number = graph.add(
             xnn.XNNBatchMatrixMultiply, batched, None, flags, input1_id=first, input2_id=second
@@ -48,6 +50,24 @@ def matmul(graph: Subgraph, node: Node) -> None:
     if bias is not packed:
         number = graph.add(xnn.XNNAdd, shape, input1_id=number, input2_id=graph.read(bias))
     graph.plain[node.result] = number
+
+
+def _waits_on_memory(graph: Subgraph, left: Value, right: Value) -> bool:
+    """Whether a few rows meet the filled part of a long cache."""
+    is_few = graph.ranges.at_most(left.shape[-2], _FEW_ROWS)
+    return is_few and not right.is_static and graph.ranges.nbytes(right) >= _LONG_CACHE_BYTES
+
+
+def _fetched(graph: Subgraph, number: int) -> int:
+    """Reads an input in order, which brings it into the processor's cache.
+
+    XNNPACK packs the right operand in an order that the processor cannot predict. From memory,
+    that takes longer than copying it first. XNNPACK would leave out a plain copy.
+    """
+    if number in graph.makers:
+        return number
+    shape, one = graph.shape(number), scalar(graph, 1)
+    return graph.add(xnn.XNNMultiply, shape, input1_id=number, input2_id=one)
 
 
 def summed_terms(node: Node | None) -> int:
