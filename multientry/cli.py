@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 from typer import Argument, Option
@@ -73,6 +73,9 @@ def export(
     ring: Annotated[
         bool, Option("--ring", help="Keep only the window of a model's sliding-window layers.")
     ] = False,
+    cache: Annotated[
+        Literal["float16", "int8"] | None, Option(help="Shrink a model's keys and values.")
+    ] = None,
     calibration: Annotated[
         Path | None, Option(help="A file of typical text, to quantise a model with less loss.")
     ] = None,
@@ -82,7 +85,13 @@ def export(
     from multientry import exporting
 
     options = {"backend": backend, "state": state, "quantize": quantize}
-    given = {"max_length": max_length, "chunk": chunk, "ring": ring, "calibration": calibration}
+    given: dict[str, Any] = {
+        "max_length": max_length,
+        "chunk": chunk,
+        "ring": ring,
+        "calibration": calibration,
+    }
+    given["cache"] = cache
     model_options = {name: value for name, value in given.items() if value}
     if exporting.names_a_model(target):
         if not exporting.export_model(target, output, options, model_options):

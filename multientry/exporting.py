@@ -52,7 +52,8 @@ def export_model(
     for path in done.beside:
         _say(f"Wrote {path}.")
     _say_memory(output)
-    if not options["quantize"]:
+    is_rounded = options["quantize"] or "cache" in model_options
+    if not is_rounded:
         verdict = "equal" if done.agrees else "differ from"
         _say(f"Its logits {verdict} eager PyTorch's at {done.positions} positions.")
     else:
@@ -60,7 +61,7 @@ def export_model(
             f"Its KL divergence from eager PyTorch in float32 is {done.divergence:.2g}, as a mean "
             f"over {done.positions} positions."
         )
-    if not (done.agrees or (options["quantize"] and math.isfinite(done.divergence))):
+    if not (done.agrees or (is_rounded and math.isfinite(done.divergence))):
         return False
     if done.recipe == "encoder_decoder" or not done.beside:
         encode = ", call its encode," * (done.recipe == "encoder_decoder")

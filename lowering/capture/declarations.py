@@ -143,13 +143,17 @@ EntryPoint = MethodDeclaration | ResetDeclaration | ConstantDeclaration
 
 @frozen(eq=False)
 class Declarations:
-    """`shared` is None until the user calls `share`."""
+    """`shared` is None until the user calls `share`.
+
+    The integers of the buffers in `rounded` stand for floats, which `verify` lets differ a little.
+    """
 
     model: nn.Module
     buffers: tuple[BufferDeclaration, ...] = ()
     shared: tuple[str, ...] | None = field(default=None, validator=_patterns)
     entry_points: tuple[EntryPoint, ...] = ()
     max_length: int | Mapping[str, int] | None = field(default=None, validator=_bounds)
+    rounded: frozenset[str] = frozenset()
 
     def __attrs_post_init__(self) -> None:
         if not isinstance(self.model, nn.Module):

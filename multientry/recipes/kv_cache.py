@@ -11,10 +11,14 @@ from multientry.recipes.control import when
 
 # The LLM runner and the phone bindings count positions in 32 bits.
 UNLIMITED = 2**31 - 1
+_TINY = torch.finfo(torch.float32).tiny
 
 
 class Rows(nn.Module):
-    """One attention layer's keys and values, each (batch, heads, length, width)."""
+    """One attention layer's keys and values, each (batch, heads, length, width).
+
+    In 8 bits, each row of each head has a scale, in `keys_scales` and `values_scales`.
+    """
 
     keys: torch.Tensor
     values: torch.Tensor
@@ -23,6 +27,38 @@ class Rows(nn.Module):
         super().__init__()
         for name, (batch, heads, _, width) in zip(("keys", "values"), shapes, strict=True):
             self.register_buffer(name, torch.zeros(batch, heads, length, width))
+
+    def store_as(self, dtype: torch.dtype) -> None:
+        for name, rows in list(self.named_buffers()):
+            self.register_buffer(name, torch.zeros_like(rows, dtype=dtype))
+            if dtype == torch.int8:
+                self.register_buffer(f"{name}_scales", torch.zeros(*rows.shape[:3], 1))
+
+    def read(self, name: str) -> torch.Tensor:
+        rows = getattr(self, name).float()
+        scales = getattr(self, f"{name}_scales", None)
+        return rows if scales is None else rows * scales
+
+    def write(self, index: torch.Tensor, *new: torch.Tensor) -> Iterable[torch.Tensor]:
+        """`index` has a row for each conversation, if they differ. Gives the rows as stored."""
+        stored = {"keys": new[0], "values": new[1]}
+        if self.keys.dtype == torch.int8:
+            # Keys and values take each step together, so that the delegate is left only once.
+            tops = [x.amax(3, keepdim=True) for x in [x.abs() for x in new]]
+            stored["keys_scales"], stored["values_scales"] = scales = [top / 127 for top in tops]
+            levels = [x / (scale + _TINY) for x, scale in zip(new, scales, strict=True)]
+            stored["keys"], stored["values"] = (x.round() for x in levels)
+        stored = {name: x.to(getattr(self, name).dtype) for name, x in stored.items()}
+        for name, x in stored.items():
+            _put(getattr(self, name), index, x)
+        return new if self.keys.dtype == torch.int8 else [x.float() for x in stored.values()]
+
+
+def _put(target: torch.Tensor, index: torch.Tensor, new: torch.Tensor) -> None:
+    if index.dim() == 1:
+        target.index_copy_(2, index, new)
+    else:
+        target[torch.arange(len(index))[:, None], :, index] = new.transpose(1, 2)
 
 
 @frozen(eq=False)
@@ -41,33 +77,34 @@ class Feed:
     rings: Mapping[str, int] = Factory(dict)
     written: list[torch.Tensor] = Factory(list)
 
-    def layer(self, number: str, rows: Any) -> "ShownLayer":
-        return ShownLayer(self, rows, self.rings.get(number), self.start)
+    def layer(self, number: str, rows: Any, own: Any) -> "ShownLayer":
+        return ShownLayer(self, rows, own, self.rings.get(number), self.start)
 
 
 @define(eq=False)
 class ShownLayer:
-    """The methods that transformers calls on a layer of its cache, for the length of one call."""
+    """The methods that transformers calls on a layer of its cache, for the length of one call.
+
+    `own` is that layer, whose `keys` and `values` some models read directly.
+    """
 
     feed: Feed
     rows: Any
+    own: Any
     ring: int | None
     filled: int
 
     def update(self, keys: Any, values: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         feed, rows = self.feed, self.rows
         index = feed.positions % self.ring if self.ring else feed.positions
-        dtype, keys, values = keys.dtype, keys.to(rows.keys.dtype), values.to(rows.values.dtype)
-        for target, new in ((rows.keys, keys), (rows.values, values)):
-            if index.dim() == 1:
-                target.index_copy_(2, index, new)
-            else:
-                target[torch.arange(len(index))[:, None], :, index] = new.transpose(1, 2)
-        feed.written.extend((keys.to(dtype), values.to(dtype)))
+        feed.written.extend(rows.write(index, keys, values))
         self.filled += keys.shape[2]
-        shown = (x if feed.whole else x.narrow(2, 0, self.filled) for x in (rows.keys, rows.values))
-        keys, values = (x.to(dtype) for x in shown)
+        keys, values = (x if feed.whole else x.narrow(2, 0, self.filled) for x in self.show())
         return keys, values
+
+    def show(self) -> tuple[Any, Any]:
+        self.own.keys, self.own.values = self.rows.read("keys"), self.rows.read("values")
+        return self.own.keys, self.own.values
 
     def get_seq_length(self) -> int:
         return self.filled

@@ -27,7 +27,7 @@ def causal_lm(
     all_logits: bool = False,
     batch: int = 1,
     ring: bool = False,
-    half_cache: bool = False,
+    cache: Literal["float32", "float16", "int8"] = "float32",
     lora: Literal["merge", "state"] = "merge",
     llm_runner: bool = True,
 ) -> Builder:
@@ -41,13 +41,15 @@ def causal_lm(
     - `all_logits` adds `prefill_all`, which returns the logits of every position.
     - `batch` holds that many conversations, each at a position of its own.
     - `ring` keeps only the window of each sliding-window layer.
-    - `half_cache` stores keys and values in float16.
+    - `cache` is the precision in which keys and values are stored.
     - `lora="state"` keeps a PeftModel's adapter as state, for `load_adapter` to replace.
     - `llm_runner=False` leaves out the methods for ExecuTorch's LLM runner, and exports faster.
     """
     check_sizes(max_length=max_length, chunk=chunk, batch=batch)
     if lora not in ("merge", "state"):
         raise Error(f"lora is {lora!r}.", 'Pass "merge" or "state".')
+    if cache not in ("float32", "float16", "int8"):
+        raise Error(f"cache is {cache!r}.", 'Pass "float32", "float16" or "int8".')
     if batch > 1 and (ring or all_logits):
         raise Error("A batch takes neither ring nor all_logits.", "Leave out one or the other.")
     model = adapters.prepared(model, max_length, merge_lora=lora == "merge")
@@ -59,8 +61,9 @@ def causal_lm(
         check_size(own, max_length, {})
         decoder = BatchDecoder(model, own, BatchCache(own, max_length, batch))
         rehearse_batch(decoder, _uncached(model))
-    if half_cache:  # The rehearsals compare with the model, which keeps them in float32.
-        decoder.cache.layers.half()
+    # This follows the rehearsals, which compare with the model's own cache in float32.
+    for rows in decoder.cache.layers.values():
+        rows.store_as(getattr(torch, cache))
     chunk = min(chunk, decoder.cache.capacity)
     builder = methods.declared(decoder, chunk, all_logits=all_logits)
     if adapter:

@@ -57,6 +57,8 @@ def declared(decoder: Decoder, chunk: int, *, all_logits: bool = False) -> Recip
     token = torch.zeros(cache.position.numel(), 1, dtype=torch.long)
     builder = RecipeBuilder(decoder)
     builder.share("cache")
+    levels = [f"cache.layers.{n}" for n, x in cache.layers.named_buffers() if x.dtype == torch.int8]
+    builder._declare(rounded=frozenset(levels))
     builder.method(decoder.prefill, **varying(token, 1, chunk))
     builder.method(decoder.step, example=(token,))
     builder.method(decoder.position)

@@ -60,9 +60,9 @@ class OwnCache:
         shared = {id(leaf): leaf for _, leaf in paths.leaves(self.skeleton)}
         cache = copy.deepcopy(self.skeleton, shared)
         for number, layer in _attention_layers(cache):
-            shown = feed.layer(number, getattr(layers, number, None))
+            shown = feed.layer(number, getattr(layers, number, None), layer)
             if shown.rows is not None:
-                layer.keys, layer.values = shown.rows.keys, shown.rows.values
+                shown.show()
             layer.update, layer.get_mask_sizes = shown.update, shown.get_mask_sizes
             layer.get_seq_length = shown.get_seq_length
         return cache

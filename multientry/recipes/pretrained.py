@@ -86,11 +86,13 @@ def export_pretrained(
 
 def _recipes_for(model: Any, options: dict[str, Any]) -> list[Callable[..., Builder]]:
     """In order of preference."""
+    for_decoders = [name for name in ("ring", "cache") if name in options]
     if model.config.is_encoder_decoder:
-        if options.get("ring"):
-            raise Error("An encoder-decoder has no ring.", "Leave out --ring.")
+        if for_decoders:
+            flag = f"--{for_decoders[0]}"
+            raise Error(f"An encoder-decoder takes no {flag}.", f"Leave out {flag}.")
         return [encoder_decoder]
-    takes_pictures = hasattr(model, "get_image_features") and not options.get("ring")
+    takes_pictures = hasattr(model, "get_image_features") and not for_decoders
     return [vision_language, causal_lm] if takes_pictures else [causal_lm]
 
 

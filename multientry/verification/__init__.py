@@ -82,7 +82,9 @@ def verify(
             raise Error(
                 "With sequences=0 and no script there is nothing to verify.", "Pass either."
             )
-        tolerance = default_tolerance(_dtypes(attributes, manifest), manifest.quantize)
+        is_quantized = bool(manifest.quantize or declarations.rounded)
+        tolerance = default_tolerance(_dtypes(attributes, manifest), is_quantized)
+        tolerance = attrs.evolve(tolerance, rounded=declarations.rounded)
         given: dict[str, Any] = {k: v for k, v in (("rtol", rtol), ("atol", atol)) if v is not None}
         if given:
             tolerance = attrs.evolve(tolerance, **given, allows_rounding=False)

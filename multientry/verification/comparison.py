@@ -25,6 +25,8 @@ class Tolerance:
     of_largest: bool = False
     # Also allows for what float32 eager itself loses to float64.
     allows_rounding: bool = False
+    # The buffers of integers that stand for floats, and are compared as such.
+    rounded: frozenset[str] = frozenset()
 
 
 _DEFAULT = Tolerance(1e-3, 1e-5, allows_rounding=True)
@@ -34,10 +36,10 @@ _BY_DTYPE = {torch.float16: Tolerance(2e-2, 2e-3), torch.bfloat16: Tolerance(1e-
 _QUANTIZED = Tolerance(1e-1, 2e-2, of_largest=True)
 
 
-def default_tolerance(dtypes: Iterable[torch.dtype], quantize: str | None) -> Tolerance:
+def default_tolerance(dtypes: Iterable[torch.dtype], is_quantized: bool) -> Tolerance:
     """That of the coarsest arithmetic in a program, whose error reaches all that follows it."""
     candidates = [_BY_DTYPE.get(dtype, _DEFAULT) for dtype in dtypes]
-    return max([_QUANTIZED if quantize else _DEFAULT, *candidates], key=lambda t: t.rtol)
+    return max([_QUANTIZED if is_quantized else _DEFAULT, *candidates], key=lambda t: t.rtol)
 
 
 @frozen(eq=False)

@@ -132,7 +132,9 @@ class Replay:
         for name, tensor in self.eager.state().items():
             if name not in actual:  # No call reads it in this form of the state.
                 continue
-            yield from differences(f"buffer {name}", actual[name], tensor, self.tolerance)
+            dtype = torch.float32 if name in self.tolerance.rounded else tensor.dtype
+            ours = actual[name].to(dtype) if dtype != tensor.dtype else actual[name]
+            yield from differences(f"buffer {name}", ours, tensor.to(dtype), self.tolerance)
         for name in self.eager.stray_writes():
             yield Difference(f"buffer {name}", "eager changes it, but it is not state in the file.")
 

@@ -41,7 +41,13 @@ def matmul(graph: Subgraph, node: Node) -> None:
         first, second = (
             graph.reshape(graph.read(x), _with_rank(x.shape, len(batched))) for x in (left, right)
         )
-        second = _fetched(graph, second) if _waits_on_memory(graph, left, right) else second
+        # XNNPACK fuses a widening from 8 bits into the product, which then allocates at every call.
+        if graph.is_widened(second) or _waits_on_memory(graph, left, right, second):
+            # It would leave out a plain copy.
+            one = scalar(graph, 1)
+            second = graph.add(
+                xnn.XNNMultiply, graph.shape(second), input1_id=second, input2_id=one
+            )
         flags = _TRANSPOSED if transposed else 0
         number = graph.add(
             xnn.XNNBatchMatrixMultiply, batched, None, flags, input1_id=first, input2_id=second
@@ -52,22 +58,14 @@ def matmul(graph: Subgraph, node: Node) -> None:
     graph.plain[node.result] = number
 
 
-def _waits_on_memory(graph: Subgraph, left: Value, right: Value) -> bool:
-    """Whether a few rows meet the filled part of a long cache."""
-    is_few = graph.ranges.at_most(left.shape[-2], _FEW_ROWS)
-    return is_few and not right.is_static and graph.ranges.nbytes(right) >= _LONG_CACHE_BYTES
+def _waits_on_memory(graph: Subgraph, left: Value, right: Value, number: int) -> bool:
+    """Whether a few rows meet the filled part of a long cache, straight from memory.
 
-
-def _fetched(graph: Subgraph, number: int) -> int:
-    """Reads an input in order, which brings it into the processor's cache.
-
-    XNNPACK packs the right operand in an order that the processor cannot predict. From memory,
-    that takes longer than copying it first. XNNPACK would leave out a plain copy.
+    XNNPACK packs it in an order that the processor cannot predict, which is slower than copying
+    it in order first.
     """
-    if number in graph.makers:
-        return number
-    shape, one = graph.shape(number), scalar(graph, 1)
-    return graph.add(xnn.XNNMultiply, shape, input1_id=number, input2_id=one)
+    is_few = graph.ranges.at_most(left.shape[-2], _FEW_ROWS) and number not in graph.makers
+    return is_few and not right.is_static and graph.ranges.nbytes(right) >= _LONG_CACHE_BYTES
 
 
 def summed_terms(node: Node | None) -> int:

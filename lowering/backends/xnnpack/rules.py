@@ -126,8 +126,7 @@ def _softmax(graph: Subgraph, node: Node) -> None:
 
 def _widen(graph: Subgraph, node: Node) -> None:
     x = node.args[0]
-    need(x.dtype == torch.float16)
-    graph.plain[node.result] = graph.add(xnn.XNNConvert, x.shape, input_id=graph.read_half(x))
+    graph.plain[node.result] = graph.add(xnn.XNNConvert, x.shape, input_id=graph.read_stored(x))
 
 
 def _view(graph: Subgraph, node: Node) -> None:

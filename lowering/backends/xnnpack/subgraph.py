@@ -129,12 +129,23 @@ class Subgraph:
             self.inputs.append(value)
         return self.plain[value]
 
-    def read_half(self, value: Value) -> int:
-        """No node makes float16, so such a value is always an input."""
+    def read_stored(self, value: Value) -> int:
+        """A value in float16 or int8. No node makes those, so it is always an input."""
+        need(value.dtype in (torch.float16, torch.int8))
         if value not in self.plain:
-            self.plain[value] = self.tensor(value.shape, xnn.XNNDatatype.xnn_datatype_fp16)
             self.inputs.append(value)
+            self.plain[value] = (
+                self.narrow_tensor(value.shape, Levels(1.0, 0))
+                if value.dtype == torch.int8
+                else self.tensor(value.shape, xnn.XNNDatatype.xnn_datatype_fp16)
+            )
         return self.plain[value]
+
+    def is_widened(self, number: int) -> bool:
+        """Whether a tensor comes straight from one in 8 bits."""
+        maker = self.makers.get(number)
+        step = maker and maker.xnode_union
+        return isinstance(step, xnn.XNNConvert) and step.input_id in self._levels
 
     def read_channels_last(self, value: Value, rank: int) -> int:
         """The value, taken to have `rank` dimensions, as (batch, height, width, channels)."""
