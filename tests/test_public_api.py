@@ -29,7 +29,7 @@ PROMISED = {
             "cache='float32', lora='merge', llm_runner=True)"
         ),
         "load_adapter": "(session, folder)",
-        "vision_language": "(model, max_length, *, example=None, chunk=512)",
+        "vision_language": "(model, max_length, *, example=None, chunk=512, cache='float32')",
         "encoder_decoder": "(model, max_length, *, max_input_length=512, example=None, chunk=8)",
         "generate": (
             "(session, prompt, max_new_tokens=None, *, stop=None, choose=None, sample=None, "

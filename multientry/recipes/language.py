@@ -48,8 +48,7 @@ def causal_lm(
     check_sizes(max_length=max_length, chunk=chunk, batch=batch)
     if lora not in ("merge", "state"):
         raise Error(f"lora is {lora!r}.", 'Pass "merge" or "state".')
-    if cache not in ("float32", "float16", "int8"):
-        raise Error(f"cache is {cache!r}.", 'Pass "float32", "float16" or "int8".')
+    dtype = cache_dtype(cache)
     if batch > 1 and (ring or all_logits):
         raise Error("A batch takes neither ring nor all_logits.", "Leave out one or the other.")
     model = adapters.prepared(model, max_length, merge_lora=lora == "merge")
@@ -61,17 +60,20 @@ def causal_lm(
         check_size(own, max_length, {})
         decoder = BatchDecoder(model, own, BatchCache(own, max_length, batch))
         rehearse_batch(decoder, _uncached(model))
-    # This follows the rehearsals, which compare with the model's own cache in float32.
-    for rows in decoder.cache.layers.values():
-        rows.store_as(getattr(torch, cache))
     chunk = min(chunk, decoder.cache.capacity)
-    builder = methods.declared(decoder, chunk, all_logits=all_logits)
+    builder = methods.declared(decoder, chunk, dtype, all_logits=all_logits)
     if adapter:
         builder.share(*(f"model.{name}" for name in adapter))
     # The runner holds one conversation, and would never give an adapter its initial values.
     if llm_runner and batch == 1 and not adapter:
         methods.declare_for_runner(builder, decoder, chunk)
     return builder
+
+
+def cache_dtype(cache: str) -> torch.dtype:
+    if cache not in ("float32", "float16", "int8"):
+        raise Error(f"cache is {cache!r}.", 'Pass "float32", "float16" or "int8".')
+    return getattr(torch, cache)
 
 
 def rehearsed(kind: Any, model: Any, max_length: int, chunk: int, ring: bool) -> Any:

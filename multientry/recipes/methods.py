@@ -50,9 +50,13 @@ class RecipeBuilder(Builder):
         self._declare(entry_points=(*kept, entry_point))
 
 
-def declared(decoder: Decoder, chunk: int, *, all_logits: bool = False) -> RecipeBuilder:
-    """The methods that `generate` calls."""
+def declared(
+    decoder: Decoder, chunk: int, dtype: torch.dtype = torch.float32, *, all_logits: bool = False
+) -> RecipeBuilder:
+    """The methods that `generate` calls, over keys and values that are stored as `dtype`."""
     cache, position = decoder.cache, decoder.position()
+    for rows in cache.layers.values():
+        rows.store_as(dtype)
     cache.clear()
     token = torch.zeros(cache.position.numel(), 1, dtype=torch.long)
     builder = RecipeBuilder(decoder)

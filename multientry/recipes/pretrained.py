@@ -92,7 +92,7 @@ def _recipes_for(model: Any, options: dict[str, Any]) -> list[Callable[..., Buil
             flag = f"--{for_decoders[0]}"
             raise Error(f"An encoder-decoder takes no {flag}.", f"Leave out {flag}.")
         return [encoder_decoder]
-    takes_pictures = hasattr(model, "get_image_features") and not for_decoders
+    takes_pictures = hasattr(model, "get_image_features") and "ring" not in options
     return [vision_language, causal_lm] if takes_pictures else [causal_lm]
 
 

@@ -1,6 +1,6 @@
 """The recipe for models of vision and language."""
 
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -8,7 +8,7 @@ from multientry.builder import Builder
 from multientry.recipes import adapters, methods
 from multientry.recipes.common import agree, check_sizes, varying
 from multientry.recipes.decoder import Decoder, check_tokens
-from multientry.recipes.language import rehearsed, warn_of_other_inputs
+from multientry.recipes.language import cache_dtype, rehearsed, warn_of_other_inputs
 from multientry.recipes.rehearsal import sample_tokens
 from multientry.state.errors import Error
 
@@ -16,7 +16,12 @@ _TEXT_ONLY = "Export its text alone with recipes.causal_lm."
 
 
 def vision_language(
-    model: Any, max_length: int, *, example: torch.Tensor | None = None, chunk: int = 512
+    model: Any,
+    max_length: int,
+    *,
+    example: torch.Tensor | None = None,
+    chunk: int = 512,
+    cache: Literal["float32", "float16", "int8"] = "float32",
 ) -> Builder:
     """A builder with causal_lm's methods, and the three that ExecuTorch's MultimodalRunner calls.
 
@@ -27,6 +32,7 @@ def vision_language(
         recipes.vision_language(model, max_length=2048).export().save("see.pte")
     """
     check_sizes(max_length=max_length, chunk=chunk)
+    dtype = cache_dtype(cache)
     model = adapters.prepared(model, max_length)
     if not hasattr(model, "get_image_features"):
         raise Error(f"{type(model).__name__} takes no pictures.", "Use recipes.causal_lm.")
@@ -35,7 +41,7 @@ def vision_language(
     embeddings = _rehearse_picture(decoder, pixels)
     warn_of_other_inputs(model, taken=("text", "image"))
     chunk = min(max(chunk, embeddings.shape[1]), max_length)
-    builder = methods.declared(decoder, chunk)
+    builder = methods.declared(decoder, chunk, dtype)
     # The text runner would take `prefill` for its method if there were no `forward`.
     methods.declare_for_runner(builder, decoder, chunk)
     builder.method(decoder.token_embedding, **varying(sample_tokens(decoder, 1), 1, chunk))

@@ -8,6 +8,7 @@ from executorch.backends.xnnpack.quantizer.xnnpack_quantizer import (
 )
 from torch import nn
 from torchao import quantization as ao
+from torchao.quantization.pt2e import move_exported_model_to_eval
 from torchao.quantization.pt2e import quantize_pt2e as pt2e
 from torchao.quantization.qat import Int8DynActInt4WeightQATQuantizer
 from twins import Twins, module
@@ -109,6 +110,18 @@ def converted(net, x, **options):
 def test_a_statically_quantised_model_computes_in_8_bits(tmp_path):
     x = torch.randn(2, 8, 12, 12)
     net = converted(Residual().eval(), x, is_per_channel=True)
+    program = assert_small_and_near(net, x, tmp_path, None, 0.02)
+    assert program.costs["again"].kernel_operators == 0
+
+
+def test_a_model_that_was_trained_with_static_rounding_computes_in_8_bits(tmp_path):
+    x = torch.randn(2, 8, 12, 12)
+    config = get_symmetric_quantization_config(is_per_channel=True, is_qat=True)
+    graph = torch.export.export(Residual(), (x,)).module()
+    prepared = pt2e.prepare_qat_pt2e(graph, XNNPACKQuantizer().set_global(config))
+    prepared(x).square().mean().backward()
+    torch.optim.SGD(prepared.parameters(), 0.1).step()
+    net = move_exported_model_to_eval(pt2e.convert_pt2e(prepared))
     program = assert_small_and_near(net, x, tmp_path, None, 0.02)
     assert program.costs["again"].kernel_operators == 0
 

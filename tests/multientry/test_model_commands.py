@@ -194,3 +194,12 @@ def test_the_hubs_refusal_is_explained(code, words, tmp_path, monkeypatch):
     monkeypatch.setattr(_http, "_GLOBAL_CLIENT", httpx2.Client(transport=transport))
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
     assert words in refusal("export", "someone/model", "-o", tmp_path / "model.pte")
+
+
+def test_a_model_keeps_its_pictures_with_a_small_cache(tmp_path):
+    path, options = tmp_path / "model.pte", ["--max-length", 16, "--chunk", 1, "--cache", "int8"]
+    done = command("export", saved(tiny("llava"), tmp_path), "-o", path, *options)
+    assert done.code == 0 and "KL divergence" in done.out, done
+    session = multientry.load(path)
+    assert session.state["cache.layers.0.keys"].dtype == torch.int8
+    assert session.vision_encoder(torch.zeros(1, 3, 16, 16)).shape[:2] == (1, 4)
