@@ -9,6 +9,8 @@ from attrs import evolve
 from multientry.lowering.ir.graph import Body, Function, Node, Op, Value, operands, pruned
 from multientry.lowering.ir.preferred_buffers import PreferredBuffers
 
+_LARGE = 4096
+
 
 class TooLarge(Exception):
     """A backend takes each node of a group, but not so many at once."""
@@ -25,6 +27,14 @@ def delegate_groups(function: Function, backend: Backend) -> Function:
     return evolve(
         function, body=pruned(_delegated(function.body, backend, PreferredBuffers(function.body)))
     )
+
+
+def is_large_transpose(node: Node) -> bool:
+    """A delegate does this several times as fast as the kernel, which goes element by element."""
+    if node.op is not Op.TAKE or node.args[0].data is not None:
+        return False
+    count = node.result.numel
+    return isinstance(count, int) and count == node.args[0].numel and count >= _LARGE
 
 
 def _delegated(block: Body, backend: Backend, preferred: PreferredBuffers) -> Body:
@@ -50,7 +60,8 @@ def _delegated(block: Body, backend: Backend, preferred: PreferredBuffers) -> Bo
     for node in nodes:
         needs = node.reads()
         # Outside a group a view is free, and a slice reads only its own elements.
-        is_cheaper_outside = node.op in (Op.VIEW, Op.TAKE) and node.args[0] not in grouped
+        is_light = node.op is Op.VIEW or (node.op is Op.TAKE and not is_large_transpose(node))
+        is_cheaper_outside = is_light and node.args[0] not in grouped
         if (
             not is_cheaper_outside
             and not node.blocks
@@ -59,7 +70,7 @@ def _delegated(block: Body, backend: Backend, preferred: PreferredBuffers) -> Bo
         ):
             if not late.isdisjoint(needs):
                 close()
-            if node.op in (Op.VIEW, Op.TAKE) and not group:
+            if is_light and not group:
                 result.append(node)
                 continue
             group.append(node)

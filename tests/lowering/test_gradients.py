@@ -1,5 +1,7 @@
 """The backward operators that PyTorch's derivative formulas call, with a dynamic batch."""
 
+import random
+
 import pytest
 import torch
 from torch.export import Dim
@@ -154,3 +156,73 @@ def test_the_operators_of_optimisers_update_state():
     pair = Twins(model, step=(step, (torch.ones(3),)))
     for _ in range(3):
         pair.call("step", torch.randn(3))
+
+
+def sizes_for(chooser, shape):
+    """Makes no dimension dynamic, or the batch, or the last. Gives the shapes to call with."""
+    dim = chooser.choice([None, 0, len(shape) - 1])
+    if dim is None:
+        return None, [shape]
+    low, high = shape[dim] - 1, shape[dim] + 2
+    shapes = [(*shape[:dim], n, *shape[dim + 1 :]) for n in range(low, high + 1)]
+    return {dim: Dim("n", min=low, max=high)}, shapes
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_a_convolution_whose_weights_are_state_and_its_gradients(seed):
+    chooser = random.Random(seed)
+    rank, groups, transposed = chooser.randint(1, 2), chooser.choice([1, 2, 4]), seed % 3 == 0
+    kernel, stride, padding, dilation = (
+        chooser.choices(options, k=rank)
+        for options in ([1, 2, 3, 5], [1, 1, 2, 3], [0, 1, 2], [1, 1, 2])
+    )
+    extra = [chooser.randrange(step) * transposed for step in stride]
+    options = (stride, padding, dilation, transposed, extra, groups)
+
+    def run(s, x):
+        y = torch.convolution(x, s.weight, s.bias, *options)
+        grads = aten.convolution_backward(y.sin(), x, s.weight, [4], *options, [True] * 3)
+        s.weight -= grads[1] / 1000
+        return y, grads[0], grads[1] / 100, grads[2] / 100
+
+    shape = (2, 4, 11, 13)[: 2 + rank]
+    dynamic, shapes = sizes_for(chooser, shape)
+    model = module(weight=torch.randn(4, 4 // groups, *kernel) / 8, bias=torch.randn(4))
+    pair = Twins(model, run=(run, (torch.randn(shape),), dynamic and (dynamic,)))
+    for each in shapes:
+        pair.call("run", torch.randn(each))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_gradient_of_a_large_max_pool_goes_to_the_first_maximum(seed):
+    chooser = random.Random(seed)
+    kernel, stride = chooser.choices([2, 3, 4], k=2), chooser.choices([1, 2, 3], k=2)
+    dilation = [chooser.randint(1, 2) if step == 1 else 1 for step in stride]
+    options = (kernel, stride, chooser.choices([0, 1], k=2), dilation, seed % 2 == 0)
+
+    def run(s, x):
+        y, places = aten.max_pool2d_with_indices(x, *options)
+        return y, aten.max_pool2d_with_indices_backward(y + 3, x, *options, places)
+
+    shape = (3, 5, 14, 13) if seed % 4 else (15, 14, 13)
+    dynamic, shapes = sizes_for(chooser, shape)
+    pair = Twins(module(), run=(run, (torch.randn(shape),), dynamic and (dynamic,)))
+    for each in shapes:
+        x = torch.randn(each).round()
+        pair.call("run", x)
+        pair.call("run", x.masked_fill(x < 1, -torch.inf))
+
+
+def test_a_large_relu_stops_gradients_that_are_not_finite():
+    def run(s, grad, x):
+        return aten.threshold_backward(grad, x, 0), aten.hardtanh_backward(
+            grad, x.nan_to_num(), 0, 1
+        )
+
+    grad, x = torch.randn(2, 64, 64)
+    x[0, :4] = torch.tensor([0, 1, torch.inf, -torch.inf])
+    pair = Twins(module(), run=(run, (grad, x)))
+    pair.call("run", grad, x)
+    for number in (torch.inf, torch.nan):
+        pair.call("run", grad.index_fill(0, torch.tensor([1]), number), x)
+    pair.call("run", grad, x.index_fill(0, torch.tensor([1]), torch.nan))

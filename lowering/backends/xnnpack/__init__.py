@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from attrs import frozen
 
-from multientry.lowering.backends.groups import TooLarge
+from multientry.lowering.backends.groups import TooLarge, is_large_transpose
 from multientry.lowering.backends.xnnpack.blobs import serialize
 from multientry.lowering.backends.xnnpack.rules import write
 from multientry.lowering.backends.xnnpack.static import CLAMPS
@@ -38,7 +38,7 @@ class Xnnpack:
         return True
 
     def compile(self, nodes: Sequence[Node], outputs: Sequence[Value]) -> Sequence[Node]:
-        work = [node for node in nodes if node.op not in _MOVES]
+        work = [node for node in nodes if node.op not in _MOVES or is_large_transpose(node)]
         is_slight = len(work) == 1 and is_pointwise(work[0])
         fewest = _FEWEST_FOR.get(work[0].op, _FEWEST_ELEMENTS) if is_slight else 0
         if not work or self.ranges.upper(work[0].result.numel) < fewest:

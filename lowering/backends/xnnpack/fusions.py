@@ -9,6 +9,7 @@ from multientry.lowering.backends.xnnpack.halves import halved
 from multientry.lowering.backends.xnnpack.layers import summed_terms
 from multientry.lowering.backends.xnnpack.static import as_float_convolution, as_static
 from multientry.lowering.backends.xnnpack.subgraph import LARGEST_RANK, Fused
+from multientry.lowering.backends.xnnpack.unpacked import as_product
 from multientry.lowering.ir.graph import Function, Node, Value, pruned
 from multientry.lowering.ir.patterns import match, number_in
 from multientry.lowering.ir.quantized import CONVOLUTION, FAKE_QUANTIZE
@@ -75,6 +76,7 @@ def _halved_table(writer: Writer, node: Node) -> Sequence[Value] | None:
 _FUSIONS = {
     aten.rsqrt.default: _inverse_norm,
     aten.div.Tensor: _hardswish,
+    aten.convolution.default: as_product,
     aten.index_select.default: _halved_table,
     FAKE_QUANTIZE: as_static,
 }

@@ -164,7 +164,8 @@ def _cat(graph: Subgraph, node: Node) -> None:
 
 def _pad(graph: Subgraph, node: Node) -> None:
     x, pads, fill = by_name(node.op, node.args).values()
-    need(all(isinstance(pad, int) and pad >= 0 for pad in pads) and fill == 0)
+    need(all(isinstance(pad, int) and pad >= 0 for pad in pads))
+    need(isinstance(fill, int | float) and abs(fill) <= torch.finfo(torch.float32).max)
     need(graph.ranges.at_most(1, x.numel))
     pads = [*pads, *[0] * (2 * len(x.shape) - len(pads))]
     graph.plain[node.result] = graph.add(
@@ -173,7 +174,7 @@ def _pad(graph: Subgraph, node: Node) -> None:
         input_id=graph.read(x),
         pre_paddings=pads[-2::-2],
         post_paddings=pads[::-2],
-        padding_value=0.0,
+        padding_value=float(fill),
     )
 
 

@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.capture.rules import rule
 from multientry.lowering.capture.rules.elementwise import wide
-from multientry.lowering.capture.rules.operators import record
 from multientry.lowering.capture.rules.pooling import for_each_dimension
 from multientry.lowering.capture.rules.unchecked import slices
+from multientry.lowering.ir.sizes import shape_of
+from multientry.lowering.ir.windows import Window, by_channel, cut_windows
 
 aten = torch.ops.aten
 
@@ -34,20 +34,16 @@ def convolution_backward(
         return _cut(torch.convolution(grad, weight, None, *opposite), x.shape)
 
     def of_weight() -> Tensor:
-        fine, coarse = (grad, x) if transposed else (x, grad)
-        windows = pad(fine, [side for each in reversed(padding) for side in (each, each)])
-        for dim, (size, step, gap) in enumerate(zip(kernel, stride, dilation, strict=True), 2):
-            windows = windows.unfold(dim, gap * (size - 1) + 1, step)
-            windows = aten.slice.Tensor(windows, -1, None, None, gap)
-        # Both become a matrix for each group, with a column or a row for each item and position.
-        places = coarse.shape[0] * math.prod(coarse.shape[2:])
-        windows = _cut(windows, (*fine.shape[:2], *coarse.shape[2:])).unflatten(1, (groups, -1))
-        order = (1, 0, *range(3, 3 + rank), 2, *range(3 + rank, 3 + 2 * rank))
-        rows = windows.permute(order).contiguous().view(groups, places, math.prod(weight.shape[1:]))
-        columns = (
-            coarse.transpose(0, 1).contiguous().view(groups, weight.shape[0] // groups, places)
-        )
-        return (columns @ rows).view(weight.shape)
+        pair = (grad, x) if transposed else (x, grad)
+        sizes = map(shape_of, (kernel, stride, padding, dilation, pair[1].shape[2:]))
+        writer = recorder.writer
+        fine, coarse = (by_channel(writer, recorder.read(each)) for each in pair)
+        cut = cut_windows(writer, fine, [*map(Window, *sizes)])
+        # Both become a matrix for each group, with a column for each item and position.
+        places = pair[1].shape[0] * math.prod(pair[1].shape[2:])
+        windows = recorder.tensor(cut).view(groups, math.prod(weight.shape[1:]), places)
+        others = recorder.tensor(coarse).view(groups, weight.shape[0] // groups, places)
+        return (others @ windows.mT).view(weight.shape)
 
     makers = (of_input, of_weight, lambda: grad.sum([0, *range(2, grad.dim())]))
     return tuple(
@@ -59,14 +55,6 @@ def _cut(x: Tensor, shape: Any) -> Tensor:
     for dim, size in enumerate(shape):
         x = x.narrow(dim, 0, size)
     return x
-
-
-def _max_pool_backward(rank: int, recorder: Recorder, grad: Tensor, x: Tensor, *rest: Any) -> Any:
-    """The last argument holds the place of each maximum."""
-    flat, places = grad.flatten(-rank), rest[-1].flatten(-rank)
-    zeros = grad.new_zeros(*x.shape[:-rank], math.prod(x.shape[-rank:]))
-    adding = (zeros, zeros.dim() - 1, places, flat)
-    return record(recorder, aten.scatter_add.default, adding, {}).view(x.shape)
 
 
 def _spread(
@@ -115,8 +103,6 @@ def _adaptive_avg_pool_backward(rank: int, recorder: Recorder, grad: Tensor, x: 
 
 for _rank in (2, 3):
     for _name, _function in {
-        "max_pool{}d_with_indices_backward": _max_pool_backward,
-        "adaptive_max_pool{}d_backward": _max_pool_backward,
         "avg_pool{}d_backward": _avg_pool_backward,
         "_adaptive_avg_pool{}d_backward": _adaptive_avg_pool_backward,
     }.items():

@@ -168,8 +168,8 @@ def _repeat_heads(x: Tensor, heads: int) -> Tensor:
     return x.unsqueeze(-3).expand(sizes).flatten(-4, -3)
 
 
-@rule(aten.batch_norm.default)
-def batch_norm(
+@rule(aten.native_batch_norm.default, aten._native_batch_norm_legit.default)
+def native_batch_norm(
     recorder: Recorder,
     x: Tensor,
     weight: Tensor | None,
@@ -179,9 +179,11 @@ def batch_norm(
     training: bool,
     momentum: float,
     epsilon: float,
-    _cudnn: bool,
-) -> Tensor:
-    """PyTorch's own operator updates the running statistics without declaring that it does."""
+) -> tuple[Tensor, ...]:
+    """PyTorch's own operator updates the running statistics without declaring that it does.
+
+    In training, it also returns the batch's mean and inverse deviation, for the gradient.
+    """
     exact = x.to(wide(x.dtype))
     channels = [-1] + [1] * (x.dim() - 2)
     if training:
@@ -196,8 +198,14 @@ def batch_norm(
     else:
         assert running_mean is not None and running_variance is not None
         mean, variance = running_mean.to(exact.dtype), running_variance.to(exact.dtype)
-    scale = (variance + epsilon).rsqrt() * (1 if weight is None else weight)
+    inverse = (variance + epsilon).rsqrt()
+    scale = inverse * (1 if weight is None else weight)
     shift = torch.zeros_like(scale) if bias is None else bias
     if not training:
         shift = shift - mean * scale
-    return (exact * scale.view(channels) + shift.view(channels)).to(x.dtype)
+    result = (exact * scale.view(channels) + shift.view(channels)).to(x.dtype)
+    saved = (mean.flatten(), inverse) if training else (x.new_zeros(0), x.new_zeros(0))
+    return result, *(each.to((x if weight is None else weight).dtype) for each in saved)
+
+
+rule(aten.batch_norm.default)(lambda *args: native_batch_norm(*args[:-1])[0])

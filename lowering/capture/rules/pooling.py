@@ -62,7 +62,11 @@ def _max_pool(op: Any, rank: int, recorder: Recorder, x: Tensor, *options: Any) 
         # A tap in the padding repeats the window's first element.
         first = torch.where(start < 0, start % dilation, start).clamp(max=size - 1)
         windows.append(torch.where((taps < 0) | (taps >= size), first, taps))
-    return _largest(recorder, x, windows)
+    largest, places = _largest(recorder, x, windows)
+    # Training asks for the places too, and seldom reads them.
+    return aten.max_pool2d(
+        x, *options
+    ) if rank == 2 and x.dtype == torch.float32 else largest, places
 
 
 for _rank, _op in enumerate((aten.max_pool2d_with_indices, aten.max_pool3d_with_indices), 2):

@@ -45,6 +45,13 @@ def _total(op: Any, recorder: Recorder, x: Tensor, dims: Any, keep: bool, dtype:
         args: Any = (x.unsqueeze(-1), [*dims, x.dim()], keep)
         return record(recorder, op, args, {"dtype": dtype}).view(like.shape)
     count = plain(math.prod(x.shape[dim] for dim in dims))
+    last = [dim for place, dim in enumerate(dims) if dim - place == x.dim() - len(dims)]
+    if (
+        0 < len(last) < len(dims)
+        and like.dtype == x.dtype == torch.float32
+        and writer.ranges.upper(x.numel()) > LONGEST_FLOAT_SUM
+    ):
+        return op(op(x, last, True), dims[: -len(last)], True).view(like.shape)
     if writer.ranges.upper(count) <= LONGEST_FLOAT_SUM:
         return NotImplemented
     if dims[0] == x.dim() - len(dims) and (piece := _piece(count)):

@@ -1,0 +1,103 @@
+"""Gradients that pass in some places and not in others: those of ReLU and of max pools.
+
+The kernels that compare and select take over ten times as long as a delegate's arithmetic.
+"""
+
+import functools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from multientry.lowering.capture.recorder import Recorder
+from multientry.lowering.capture.rules import rule
+from multientry.lowering.capture.rules.operators import record
+from multientry.lowering.capture.rules.pooling import for_each_dimension
+from multientry.lowering.ir.sizes import shape_of
+from multientry.lowering.ir.windows import Window, add_windows, can_slice, cut_windows
+
+aten = torch.ops.aten
+_FEWEST_ELEMENTS, _LARGEST_WINDOW = 2048, 64
+# Infinity counts as the first of these, and padding as minus the second.
+_HUGE, _HUGER = 2.0**126, 2.0**127
+
+
+def _is_worth(recorder: Recorder, grad: Tensor, x: Tensor) -> bool:
+    is_large = recorder.writer.ranges.upper(x.numel()) >= _FEWEST_ELEMENTS
+    return is_large and grad.dtype == x.dtype == torch.float32
+
+
+def _step(x: Tensor) -> Tensor:
+    """1 where `x` is positive, 0 where it is not, and NaN for NaN."""
+    return x.clamp(0, 1).ceil()
+
+
+def _where_positive(recorder: Recorder, x: Tensor, grad: Tensor) -> Tensor:
+    """A product with 0 is 0 only for a finite number, so any other goes the slow way."""
+    writer, product = recorder.writer, grad * _step(x)
+    is_finite = recorder.read(product.sum(-1).sum().abs() < math.inf)
+    quick, gate, passed = recorder.read(product), recorder.read(x), recorder.read(grad)
+
+    def selected() -> Any:
+        is_shut = writer.pointwise(aten.le.Scalar, gate, 0, dtype=torch.bool)
+        return writer.pointwise(aten.where.self, is_shut, writer.scalar(0.0, grad.dtype), passed)
+
+    return recorder.tensor(writer.choose(is_finite, lambda: quick, selected))
+
+
+@rule(aten.threshold_backward.default)
+def threshold_backward(recorder: Recorder, grad: Tensor, x: Tensor, threshold: Any) -> Any:
+    if threshold != 0 or not _is_worth(recorder, grad, x):
+        return NotImplemented
+    return _where_positive(recorder, x, grad)
+
+
+@rule(aten.hardtanh_backward.default)
+def hardtanh_backward(recorder: Recorder, grad: Tensor, x: Tensor, low: Any, high: Any) -> Any:
+    if not (-_HUGE < low < high < _HUGE and _is_worth(recorder, grad, x)):
+        return NotImplemented
+    return _where_positive(recorder, _step(x - low) * _step(high - x), grad)
+
+
+@rule(aten.max_pool2d_with_indices_backward.default)
+def max_pool2d_backward(recorder: Recorder, grad: Tensor, x: Tensor, *options: Any) -> Any:
+    """Finds each window's first maximum again, so that nothing has to compute the indices."""
+    writer, (kernel, stride, padding, dilation, *_) = recorder.writer, options
+    sizes = map(shape_of, for_each_dimension(2, kernel, stride or kernel, padding, dilation))
+    windows = list(map(Window, *sizes, shape_of(grad.shape[-2:])))
+    taps = math.prod(w.size for w in windows)
+    is_small = all(isinstance(w.size, int) for w in windows) and taps <= _LARGEST_WINDOW
+    if not (
+        is_small and _is_worth(recorder, grad, x) and can_slice(writer, recorder.read(x), windows)
+    ):
+        return by_indices(2, recorder, grad, x, *options)
+    largest = aten.max_pool2d(x, *options[:-1]).clamp(-_HUGE, _HUGE)
+    # With the channels last, and one more dimension for a batch that may be missing.
+    bounded, largest, grad = (
+        each[(None,) * (5 - x.dim())].movedim(2, -1).contiguous()
+        for each in (x.clamp(-_HUGE, _HUGE), largest, grad)
+    )
+    cut = cut_windows(writer, recorder.read(bounded), windows, -_HUGER)
+    is_less = _step(largest.flatten() - recorder.tensor(cut).view(taps, grad.numel()))
+    # This is 1 at a maximum that has only lesser numbers before it, and at most 0 elsewhere.
+    is_first = (torch.ones(taps, taps).tril(-1) - torch.eye(taps)) @ is_less
+    is_first = is_first + (1 - torch.arange(taps, dtype=x.dtype)).unsqueeze(1)
+    shares = _where_positive(recorder, is_first.view(taps, *grad.shape[1:]), grad)
+    parts = writer.view(recorder.read(shares), cut.shape)
+    whole = recorder.tensor(add_windows(writer, parts, windows, shape_of(x.shape[-2:])))
+    return whole.movedim(-1, 2).contiguous().view(x.shape)
+
+
+def by_indices(rank: int, recorder: Recorder, grad: Tensor, x: Tensor, *rest: Any) -> Any:
+    """The last argument holds the place of each maximum."""
+    flat, places = grad.flatten(-rank), rest[-1].flatten(-rank)
+    zeros = grad.new_zeros(*x.shape[:-rank], math.prod(x.shape[-rank:]))
+    adding = (zeros, zeros.dim() - 1, places, flat)
+    return record(recorder, aten.scatter_add.default, adding, {}).view(x.shape)
+
+
+rule(aten.adaptive_max_pool2d_backward.default)(functools.partial(by_indices, 2))
+rule(aten.adaptive_max_pool3d_backward.default, aten.max_pool3d_with_indices_backward.default)(
+    functools.partial(by_indices, 3)
+)
