@@ -80,6 +80,11 @@ def _called(method: MethodDeclaration, model: nn.Module, number: int, *arguments
         with zeros_in_padded_rows(model):
             return method.function(*[model] * method.takes_model, *args, **kwargs)
     except Exception as error:
+        if "does not require grad" in str(error):
+            raise Error(
+                f"Call {number} is to {method.name}, which takes gradients. Calibration has none.",
+                "Call a method that only runs the layers, such as one that predicts.",
+            ) from error
         raise Error(
             f"Call {number}, to {method.name}, fails in eager with {type(error).__name__}: {error}",
             "Pass calls that the methods accept in that order, with a reset where one is needed.",

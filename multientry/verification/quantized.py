@@ -13,7 +13,7 @@ from multientry.lowering.capture.python.encoders import zeros_in_padded_rows
 from multientry.lowering.ir.quantized import rounded_rows
 from multientry.lowering.passes.quantize.rounding import Rounded
 from multientry.lowering.passes.quantize.watching import watching
-from multientry.lowering.passes.quantize.weights import Rounder, Weight
+from multientry.lowering.passes.quantize.weights import Rounder, Weight, as_matrix
 from multientry.lowering.upstream.serialization import ExtendedHeader
 from multientry.state.errors import Error
 from multientry.state.manifest import Manifest
@@ -21,7 +21,8 @@ from multientry.state.reports import INPUT_SCALES, OFFSETS, SCALES, Constant, Qu
 from multientry.state.signature import dtype_named
 
 # A stored weight that is further than this from the model's, relatively, came from other weights.
-_FURTHEST = {8: 0.1, 4: 0.5}
+# Calibration can move the weights of quiet inputs a long way.
+_FURTHEST = {8: 0.1, 4: 1.0}
 
 
 class Quantized:
@@ -87,7 +88,7 @@ def _calibrated(
     if source is None:
         raise Error(f"{name} cannot be rounded as the file has it.", "Pass the file too.")
     rounded = _stored(name, scheme, manifest, source)
-    matrix, own = rounded.matrix(), tensor.detach().float()
+    matrix, own = rounded.matrix(), as_matrix(tensor, scheme)
     if matrix.shape != own.shape or (matrix - own).norm() > _FURTHEST[scheme.bits] * own.norm():
         return None
     return Weight(tensor, scheme, rounded)

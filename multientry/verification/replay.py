@@ -132,9 +132,10 @@ class Replay:
         for name, tensor in self.eager.state().items():
             if name not in actual:  # No call reads it in this form of the state.
                 continue
-            dtype = torch.float32 if name in self.tolerance.rounded else tensor.dtype
-            ours = actual[name].to(dtype) if dtype != tensor.dtype else actual[name]
-            yield from differences(f"buffer {name}", ours, tensor.to(dtype), self.tolerance)
+            pair = actual[name], tensor
+            if name in self.tolerance.rounded:
+                pair = pair[0].float(), pair[1].float()
+            yield from differences(f"buffer {name}", *pair, self.tolerance)
         for name in self.eager.stray_writes():
             yield Difference(f"buffer {name}", "eager changes it, but it is not state in the file.")
 

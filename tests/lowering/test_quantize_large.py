@@ -142,3 +142,36 @@ def test_a_rotated_layer_takes_any_number_of_rows(tmp_path):
     run = loaded(builder.export(quantize="int4"), tmp_path).run
     assert run(x[:0]).shape == (0, 5, 256)
     torch.testing.assert_close(run(x[:1, :1]), run(x)[:1, :1])
+
+
+def test_a_pruned_column_does_not_spoil_another_layer_on_the_same_input(tmp_path):
+    layers, x = nn.ModuleList(nn.Linear(256, 256) for _ in range(2)), torch.randn(8, 256)
+    layers[0].weight.data[:, :8] = 0
+    builder = forward_of(Call(lambda m, x: [each(x) for each in m.layers], layers=layers), x)
+    ours = loaded(builder.export(quantize="int8"), tmp_path).run(x)
+    assert relative_error(ours[1], layers[1](x)) < 0.015
+
+
+def test_calibration_takes_a_transposed_weight_and_leaves_one_that_is_read_in_slices(tmp_path):
+    def run(m, x):
+        return x @ m.whole + x @ m.parts[:256].T + x.sin() @ m.parts[256:].T
+
+    x = torch.randn(64, 256)
+    builder = forward_of(Call(run, whole=parameter(256, 256), parts=parameter(512, 256)), x)
+    program = builder.export(quantize="int4", calibration=[("run", x)])
+    origins = {c.names[0]: c.quantization.origin for c in program.constants if c.quantization}
+    assert origins == {"members.whole": "calibrated", "members.parts": "rounded"}
+    loaded(program, tmp_path)
+    assert multientry.verify(builder, tmp_path / "model.pte", script=[("run", x)], sequences=0)
+
+
+def test_a_few_calibration_rows_do_little_harm_to_other_inputs(tmp_path):
+    model, (x, seen) = nn.Linear(256, 256), torch.randn(2, 128, 256)
+    builder = forward_of(model, x)
+    plain, calibrated = (
+        relative_error(
+            loaded(builder.export(quantize="int4", calibration=c), tmp_path).run(x), model(x)
+        )
+        for c in (None, [("run", seen)])
+    )
+    assert calibrated < 1.25 * plain

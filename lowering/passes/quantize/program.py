@@ -65,7 +65,7 @@ def quantize_weights(
         )
     tensors = {source: sources[source][0] for source in selection.schemes}
     matrices = {s: t for s, t in tensors.items() if s in selection.linear}
-    seen = Statistics({source: matrix.shape[1] for source, matrix in matrices.items()})
+    seen = Statistics({s: x.shape[selection.schemes[s].input_dims[0]] for s, x in matrices.items()})
     if options.calibration:
         with watching(matrices, seen):
             deque(calibrate(), maxlen=0)
@@ -73,7 +73,7 @@ def quantize_weights(
     made = {s: rounder(t, selection.schemes[s], seen.take(s)) for s, t in tensors.items()}
     if options.calibration and all(w.scheme.origin != "calibrated" for w in made.values()):
         raise Error(
-            "The calibration calls reach no linear layer that is quantised.",
+            "The calibration calls reach no linear layer that is quantised and read whole.",
             "Call the methods that run those layers, or export without calibration.",
         )
     return Weights(kept | made, selection.reasons)

@@ -65,6 +65,7 @@ class Inputs:
 
     products: Tensor
     sample: Tensor
+    count: int = 0
 
 
 def round_matrix(matrix: Tensor, scheme: Quantization, sizes: Tensor | None) -> Rounded:
@@ -146,16 +147,17 @@ def _compensated(
     if scheme.rotates_inputs:
         products = rotated(rotated(products).T)
     scales = torch.cat([_scales(rows, scheme) for rows in _chunks(matrix)])
-    integers = _gptq(matrix, scales, scheme.bits, products)
+    integers = _gptq(matrix, scales, scheme.bits, products, inputs.count)
     return Rounded(integers, scales, input_scales, rotates_inputs=scheme.rotates_inputs)
 
 
-def _gptq(matrix: Tensor, scales: Tensor, bits: int, products: Tensor) -> Tensor:
+def _gptq(matrix: Tensor, scales: Tensor, bits: int, products: Tensor, rows: int) -> Tensor:
     """Rounds a column at a time, loudest input first. Later columns make up for each error."""
     count, order = matrix.shape[1], products.diagonal().argsort(descending=True)
     damped = products[order][:, order].double()
     # Without this, few or similar inputs would be fitted at the cost of all others.
-    damped.diagonal().mul_(1.05).add_(0.02 * damped.diagonal().median().clamp(min=1e-20))
+    damping = max(0.02, min(count / rows - 0.5, 1) / 4)
+    damped.diagonal().mul_(1.05).add_(damping * damped.diagonal().median().clamp(min=1e-20))
     # The upper Cholesky factor of the inverse, which needs only one factorisation this way round.
     upper = torch.linalg.cholesky(damped.flip(0, 1)).flip(0, 1)
     spread = torch.linalg.solve_triangular(upper, torch.eye(count).double(), upper=True)

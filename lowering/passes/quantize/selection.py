@@ -31,7 +31,7 @@ _FOLLOWED = (Op.VIEW, Op.TAKE, aten._to_copy.default, aten.mul.Tensor)
 class Selection:
     """How to quantise each chosen source, and why each other one is left as it is.
 
-    `linear` holds the chosen sources that are just the weight of a linear layer.
+    `linear` holds the chosen sources that are just the weight of a linear layer, read whole.
     """
 
     schemes: dict[Value, Quantization]
@@ -84,7 +84,7 @@ def select(
         rotates = is_product and fits and is_large
         own_bits = bits if is_robust and fits else 8
         selection.schemes[source] = Quantization(own_bits, use, rotates_inputs=rotates)
-        is_matrix = use == (1,) and tensor.dim() == 2 and source not in altered
+        is_matrix = tensor.dim() == 2 and source not in altered
         if is_matrix and (is_robust or rotates):
             selection.linear.add(source)
     _widen_smallest(selection.schemes)
@@ -157,7 +157,7 @@ def _uses(function: Function, weights: Mapping[Value, Tensor]) -> Iterator[Any]:
             dims = [d for d, step in enumerate(strides) if step == second - start]
             dims = [dim for dim in dims if tensor.shape[dim] > 1]
             use = (dims[0],) if dims else "a product reads it in an irregular order"
-            yield source, x, True, use
+            yield source, x, operand.numel == source.numel, use
 
 
 def _origin_of_view(producers: Mapping[Any, Node], value: Value) -> Value:

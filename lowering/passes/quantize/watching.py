@@ -93,4 +93,6 @@ class Statistics:
         sample = torch.cat([seen.sample, rows])
         kept = sample[:: max(len(sample) // _BATCH, 1)].clone()
         if len(kept):
-            self._seen[key] = Inputs(seen.products.addmm_(rows.T, rows), kept)
+            self._seen[key] = Inputs(
+                seen.products.addmm_(rows.T, rows), kept, seen.count + len(rows)
+            )

@@ -18,6 +18,9 @@ from multientry.lowering.passes.quantize.rounding import (
 )
 from multientry.state.reports import Quantization
 
+# Scaling up a column for one layer's sake may leave another's this many times the usual size.
+_MOST_GROWTH = 3
+
 
 @frozen(eq=False)
 class Weight:
@@ -78,7 +81,8 @@ class Rounder:
             return column_sizes(matrix)
         if names not in self._shared_sizes:
             each = [column_sizes(as_matrix(self._tensors[name], scheme)) for name in names]
-            self._shared_sizes[names] = torch.stack(each).amin(0)
+            least, most = torch.stack(each).aminmax(dim=0)
+            self._shared_sizes[names] = least.maximum(most / _MOST_GROWTH)
         return self._shared_sizes[names]
 
 
