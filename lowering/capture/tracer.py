@@ -116,6 +116,8 @@ class _Functions(TorchFunctionMode):
             return result
         if func == Tensor.data.__set__:  # type: ignore[attr-defined]
             return self._repoint(*args)
+        if func is Tensor.__deepcopy__ and isinstance(args[0], FakeTensor):
+            return self._deep_copy(*args)
         if func in (Tensor.__format__, Tensor.__repr__) and isinstance(args[0], FakeTensor):
             return f"{FakeTensor.__name__}(...)"
         if func is Tensor.storage_offset and recorder.holds(args[0]):
@@ -158,6 +160,16 @@ class _Functions(TorchFunctionMode):
         alias = data.detach()
         self.recorder.fakes[id(tensor)] = (tensor, alias)
         self.recorder.repointed[id(tensor)] = alias
+
+    def _deep_copy(self, tensor: Tensor, memo: dict[Any, Any]) -> Tensor:
+        """Copies share memory where the originals do, as the two names of a tied weight do."""
+        view = self.recorder.view_of(tensor)
+        if view.memory not in memo:
+            memo[view.memory] = view, tensor.detach().clone()
+        first, twin = memo[view.memory]
+        if (first.axes, first.offset) != (view.axes, view.offset):
+            raise Refusal("deep-copies two different views of one tensor.", "Use clone() on each.")
+        return twin.detach().requires_grad_(tensor.requires_grad)
 
     def _branch(self, condition: Any, side: bool, run: Callable[..., Any], given: Any) -> Any:
         start, result = len(self.log), run(*given)

@@ -33,6 +33,7 @@ _OPERATORS = {
     "GreaterThan": "ge",
     "StrictGreaterThan": "gt",
 }
+_ROUNDINGS = ("CeilToInt", "ceiling", "FloorToInt", "floor", "RoundToInt", "TruncToInt")
 
 
 class Expressions:
@@ -85,6 +86,10 @@ class Expressions:
         if kind == "Pow" and expr.exp.is_Integer:
             return self._chain("mul", [self.index(expr.base)] * int(expr.exp))
         args = [self.index(arg) for arg in expr.args]
+        if kind in _ROUNDINGS:  # Their operators take only a float.
+            if expr.args[0].is_integer:
+                return args[0]
+            args = [self.apply("sym_float", *args)]
         if kind in _OPERATORS:
             name = _OPERATORS[kind]
             return self.apply(name, *args) if len(args) == 1 else self._chain(name, args)

@@ -134,7 +134,9 @@ def _literal_check(spec: LiteralSpec, refusal: Callable[..., Error]) -> _Check:
 
 
 def _fixed_remedy(value: object) -> str:
-    return f"It was fixed at {value!r} at export. Pass that, or export a method for each value."
+    remedy = f"It was fixed at {value!r} at export. Pass that, or export a method for each value."
+    bound = " An int stays free if the method bounds it on both sides with torch._check."
+    return remedy + (bound if type(value) is int else "")
 
 
 def _group_check(spec: GroupSpec, items: list[_Check], refusal: Callable[..., Error]) -> _Check:

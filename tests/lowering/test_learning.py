@@ -93,6 +93,7 @@ SCHEDULERS = {
     "milestones": partial(lr_scheduler.MultiStepLR, milestones=[2, 4, 4], gamma=0.5),
     "exponential": partial(lr_scheduler.ExponentialLR, gamma=0.5),
     "cosine": partial(lr_scheduler.CosineAnnealingLR, T_max=3),
+    "restarts": partial(lr_scheduler.CosineAnnealingWarmRestarts, T_0=2, T_mult=2),
     "warm-up": partial(lr_scheduler.LambdaLR, lr_lambda=lambda step: min(1.0, (step + 1) / 4)),
     "plateau": partial(lr_scheduler.ReduceLROnPlateau, patience=0),
 }
@@ -339,3 +340,55 @@ def test_export_goes_on_from_eager_training_and_leaves_the_model_alone(tmp_path)
 
     torch.testing.assert_close(everything(pair.model), everything(pair.eager), rtol=0, atol=0)
     pair.learn(rand(2, 4))
+
+
+def test_batch_norm_may_average_over_all_batches(tmp_path):
+    def net():
+        return nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3, momentum=None))
+
+    Pair(partial(Learner, net), tmp_path, rand(5, 4)).learn(rand(5, 4))
+
+
+def test_a_loss_that_checks_its_variance_learns_and_refuses_a_negative_one(tmp_path):
+    class Gaussian(Learner):
+        def learn(self, x):
+            return self.descend(nn.functional.gaussian_nll_loss(self.net(x), x[:, 1:], x[:, :3]))
+
+    pair = Pair(Gaussian, tmp_path, rand(5, 4).exp())
+    pair.learn(rand(5, 4).exp())
+    with pytest.raises(multientry.Error, match="negative"):
+        pair.session.learn(-torch.ones(5, 4))
+
+
+def test_methods_freeze_and_thaw_a_weight_between_steps(tmp_path):
+    class Thawing(Learner):
+        def freeze(self, x):
+            self.net.weight.requires_grad_(False)
+
+        def thaw(self, x):
+            self.net.weight.requires_grad_(True)
+
+        def set_rate(self, x):
+            self.optimiser.param_groups[0]["lr"] = x.abs().mean().item() / 10
+
+    names = ("learn", "freeze", "thaw", "set_rate", "predict")
+    pair = Pair(partial(Thawing, optimiser=optim.AdamW), tmp_path, rand(5, 4), *names)
+    for name in names:
+        pair.call(name, rand(5, 4)), pair.call("learn", rand(5, 4))
+
+
+def test_a_model_with_state_that_starts_absent_verifies(tmp_path):
+    pair = Pair(partial(Learner, optimiser=optim.Adam), tmp_path, rand(5, 4))
+    assert multientry.verify(pair.builder, pair.path, sequences=1, length=3)
+
+
+def test_calibration_takes_the_method_that_predicts_and_not_the_one_that_learns(tmp_path):
+    def net():
+        return nn.Sequential(nn.Linear(32, 32).requires_grad_(False), nn.Linear(32, 2))
+
+    x = rand(64, 32)
+    make = partial(Pair, partial(Learner, net), tmp_path, x, "learn", "predict", quantize="int4")
+    with pytest.raises(multientry.Error, match="such as one that predicts"):
+        make(calibration=[("learn", x)])
+    constants = make(calibration=[("predict", x)]).program.constants
+    assert [c.quantization.origin for c in constants if c.quantization] == ["calibrated"]

@@ -1,10 +1,13 @@
 """State that a model keeps in Python: None, numbers, containers, and tensors that grow."""
 
+import collections
+import copy
 import dataclasses
 import enum
 import itertools
 import math
 from collections import deque
+from functools import partial
 
 import pytest
 import torch
@@ -497,3 +500,60 @@ def test_a_counter_may_be_negative_in_one_form_and_never_in_another():
     pair = Twins(module(count=0, last=None), restart=restart, step=(step, X))
     for _ in range(2):
         pair.call("step", *X), pair.call("restart")
+
+
+@pytest.mark.parametrize("kind", [dict, collections.Counter, partial(collections.defaultdict, int)])
+def test_a_run_time_int_is_a_key(kind):
+    def step(s, x):
+        key = int(x[:3].argmax())
+        torch._check(key >= 0), torch._check(key < 3)
+        s.counts[key] = s.counts.get(key, 0) + 1
+        s.a += 1
+        return s.counts[key], {2: 0.5, 5: 0.25}.get(s.a, 1.0), s.a in {1, 3}
+
+    pair = Twins(module(counts=kind({0: 0}), a=0), step=(step, X))
+    for place in (2, 0, 2, 1, 1, 0):
+        pair.call("step", torch.eye(4)[place])
+
+
+def test_a_missing_key_is_refused_as_in_eager():
+    def step(s):
+        s.a += 1
+        return {1: 10, 2: 20}[s.a]
+
+    pair = Twins(module(a=0), step=step)
+    pair.call("step"), pair.call("step")
+    with pytest.raises(multientry.Error, match="not there"):
+        pair.session.step()
+
+
+def test_functions_of_math_take_run_time_numbers():
+    def step(s, x):
+        s.a += 1
+        value = float(x[0])
+        if not math.isfinite(value):
+            return [float(math.isnan(value))] * 7
+        whole = [float(f(s.a)) for f in (math.floor, math.ceil, math.trunc)]
+        return [
+            *whole,
+            math.log10(value),
+            math.log(value, s.a + 1),
+            math.atan2(value, -1),
+            math.hypot(value, 3),
+        ]
+
+    pair = Twins(module(a=0), step=(step, X))
+    for value in (2.5, math.nan, -math.inf, 0.25):
+        pair.call("step", torch.full((4,), value))
+    with pytest.raises(multientry.Error, match="domain"):
+        pair.session.step(-torch.ones(4))
+
+
+def test_a_deep_copy_shares_memory_where_the_original_does():
+    def step(s, x):
+        y = x * 2
+        first, second = copy.deepcopy([y, y.detach()])
+        first += 1
+        return y, second * 1
+
+    Twins(module(), step=(step, X)).call("step", torch.randn(4))

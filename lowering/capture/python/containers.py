@@ -1,6 +1,7 @@
 """The places where Python keeps values, each read and refilled as a dict is."""
 
 import dis
+import enum
 import inspect
 import pickle
 import random
@@ -31,6 +32,13 @@ class Variable:
 
     scope: dict[str, Any]
     name: str
+
+
+class _Training(enum.Enum):
+    """A bool would become a number that the file stores, and autograd has to know this one."""
+
+    FROZEN = False
+    TRAINED = True
 
 
 @define(eq=False)
@@ -107,7 +115,7 @@ def entries(container: Any) -> dict[Any, Any]:
             return dict(container)
         case Gradient(_, tensor):
             with without_function_modes():
-                return {"grad": tensor.grad, "requires_grad": tensor.requires_grad}
+                return {"grad": tensor.grad, "requires_grad": _Training(tensor.requires_grad)}
         case Variable(scope, name):
             return {name: scope[name]} if name in scope else {}
         case _Slots(owner, members):
@@ -133,7 +141,7 @@ def put(container: Any, key: Any, value: Any) -> None:
             scope[name] = value
         case Gradient(_, tensor):
             with without_function_modes():
-                setattr(tensor, key, value)
+                setattr(tensor, key, value.value if isinstance(value, _Training) else value)
         case _Slots(owner, members):
             members[key].__set__(owner, value)
         case type():

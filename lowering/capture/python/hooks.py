@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import torch
 
-from multientry.lowering.capture.python import stand_ins
+from multientry.lowering.capture.python import keys, stand_ins
 from multientry.lowering.capture.python.caches import CACHED_FUNCTION, Caches
 from multientry.lowering.capture.python.lines import is_users_module
 from multientry.lowering.capture.python.rewriting import rewritten
@@ -42,6 +42,7 @@ TRACER: ContextVar[Tracer] = ContextVar("tracer")
 class Hooks:
     joined = staticmethod(stand_ins.joined)
     shown = staticmethod(stand_ins.shown)
+    keyed = staticmethod(keys.keyed)
 
     def callee(self, function: Any) -> Any:
         """What to call in this function's place."""
@@ -52,6 +53,8 @@ class Hooks:
             return self._function(function)
         if kind in (MethodType, BuiltinMethodType) and _is_apply(function):
             return functools.partial(_apply, function)
+        if kind is BuiltinMethodType:
+            return keys.keyed_method(function)
         if kind is MethodType:
             return MethodType(self.callee(function.__func__), function.__self__)
         if kind is functools.partial:

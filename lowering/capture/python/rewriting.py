@@ -60,6 +60,10 @@ def _statements(source: str, at: ast.stmt) -> list[Any]:
     return statements
 
 
+def _may_vary(key: ast.expr) -> bool:
+    return not isinstance(key, ast.Constant | ast.Slice | ast.Tuple)
+
+
 class _Calls(ast.NodeTransformer):
     def visit_Call(self, node: ast.Call) -> ast.expr:
         self.generic_visit(node)
@@ -71,6 +75,13 @@ class _Calls(ast.NodeTransformer):
         match node:
             case ast.Compare(_, [ast.Is() | ast.IsNot()], [ast.Constant(True | False)]):
                 node.left = _hook("identity", node.left)
+            case ast.Compare(left, [ast.In() | ast.NotIn()], [right]) if _may_vary(left):
+                node.comparators = [_hook("keyed", right)]
+        return node
+
+    def visit_Subscript(self, node: ast.Subscript) -> ast.expr:
+        self.generic_visit(node)
+        node.value = _hook("keyed", node.value) if _may_vary(node.slice) else node.value
         return node
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.expr:

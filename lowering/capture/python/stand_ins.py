@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.lr_scheduler import MultiStepLR
+from torch.nn import functional
 
 from multientry.lowering.capture.python.structure import Lost
 from multientry.lowering.upstream.symbolic import SYMBOLIC, symbolic_math
@@ -71,6 +71,8 @@ def _number(value: Any) -> Any:
 def _converter(builtin: Any, symbolic: Callable[[Any], Any]) -> Callable[..., Any]:
     def convert(*args: Any, **kwargs: Any) -> Any:
         args = tuple(map(_number, args))
+        if builtin is math.log and len(args) == 2 and _varies(args):
+            return convert(args[0]) / convert(args[1])
         is_symbolic = len(args) == 1 and isinstance(args[0], SYMBOLIC)
         return symbolic(*args) if is_symbolic else builtin(*args, **kwargs)
 
@@ -117,14 +119,46 @@ def _is_compiling() -> bool:
     return not sys._getframe(1).f_globals.get("__name__", "").startswith("torch.optim")
 
 
-def _rates_by_milestones(scheduler: MultiStepLR) -> list[Any]:
-    """PyTorch looks the count of steps up in a dict, which would need its value."""
-    milestones = scheduler.milestones.items()
-    reached = (count for step, count in milestones if scheduler.last_epoch == step)
-    factor = scheduler.gamma ** next(reached, 0)
-    return [group["lr"] * factor for group in scheduler.optimizer.param_groups]
+def _on_tensors(builtin: Any, function: Any) -> Callable[..., Any]:
+    """A function of `math` that PyTorch has no symbolic form of."""
+
+    def compute(*args: Any) -> Any:
+        if not _varies(args := tuple(map(_number, args))):
+            return builtin(*args)
+        numbers = [torch.full((), number, dtype=torch.float64) for number in args]
+        result = function(*numbers)
+        if result.is_floating_point() and torch.stack(numbers).isfinite().all() > result.isfinite():
+            raise ValueError(f"math.{builtin.__name__} got a number outside its domain")
+        return result.item()
+
+    return compute
 
 
+def _batch_norm(x: Tensor, mean: Any, variance: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """The operator takes a fixed momentum, and a layer with `momentum=None` counts its batches."""
+    if len(args) != 5 or mean is None or not isinstance(momentum := args[3], SYMBOLIC):
+        return functional.batch_norm(x, mean, variance, *args, **kwargs)
+    of_batch = mean.clone(), variance.clone()
+    result = functional.batch_norm(x, *of_batch, *args[:3], 1.0, args[4])
+    for running, new in zip((mean, variance), of_batch, strict=True):
+        running.lerp_(new, torch.full((), momentum, dtype=new.dtype))
+    return result
+
+
+def _gaussian_nll_loss(input: Tensor, target: Tensor, var: Any, *args: Any, **kwargs: Any) -> Any:
+    """Raised inside PyTorch, this error would be taken for one that only the tracer has."""
+    if torch.is_tensor(var) and torch.any(var < 0):
+        raise ValueError("var has negative entry/entries")
+    return functional.gaussian_nll_loss(input, target, var, *args, **kwargs)
+
+
+_MATH = {
+    **{name: getattr(torch, name) for name in ("isnan", "isinf", "isfinite", "log10", "log1p")},
+    **{name: getattr(torch, name) for name in ("expm1", "erf", "erfc", "lgamma", "copysign")},
+    **{name: getattr(torch, name) for name in ("asinh", "acosh", "atanh", "atan2")},
+    "fabs": torch.abs,
+    "hypot": lambda *sides: functools.reduce(torch.hypot, sides).abs(),
+}
 STAND_INS: dict[Any, Callable[..., Any]] = {
     len: _length,
     int: _converter(int, torch.sym_int),
@@ -132,11 +166,13 @@ STAND_INS: dict[Any, Callable[..., Any]] = {
     max: _extreme(max, torch.sym_max, operator.gt),
     min: _extreme(min, torch.sym_min, operator.lt),
     divmod: _divmod,
-    MultiStepLR.get_lr: _rates_by_milestones,
+    functional.batch_norm: _batch_norm,
+    functional.gaussian_nll_loss: _gaussian_nll_loss,
     isinstance: lambda value, kinds: isinstance(value, kinds) or isinstance(_example(value), kinds),
     type: _type,
     **{builtin: _text(builtin) for builtin in (str, repr, format)},
     **{getattr(math, name): _converter(getattr(math, name), f) for name, f in symbolic_math()},
+    **{getattr(math, name): _on_tensors(getattr(math, name), f) for name, f in _MATH.items()},
     torch.compiler.is_compiling: _is_compiling,
     torch.compiler.is_exporting: lambda: True,
     torch.compile: lambda model=None, **_options: model if model is not None else lambda f: f,
