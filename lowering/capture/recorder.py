@@ -162,6 +162,14 @@ class Recorder:
         with untraced(), self.fake_mode:
             return op(*args, **kwargs)
 
+    def usual_result(self, op: Any, *args: Any, **kwargs: Any) -> Any:
+        """`fake_call` for a result that follows from sizes alone, and that is only looked at.
+
+        A model's layers repeat, and PyTorch is slow to work out symbolic sizes.
+        """
+        key = (op, _outline((args, *kwargs.items())), torch.get_default_dtype())
+        return self.writer.once(key, lambda: self.fake_call(op, *args, **kwargs))
+
     @contextmanager
     def decomposing(self, op: Any) -> Iterator[None]:
         if self.is_circular(op):
@@ -206,18 +214,20 @@ class Recorder:
         return found | {self.memories[source] for source in sources if source in self.memories}
 
     def view_of(self, tensor: torch.Tensor) -> View:
-        fake = self.fake(tensor)
+        memory, offset = self._place_of(fake := self.fake(tensor))
+        axes = zip(shape_of(fake.shape), map(plain_stride, fake.stride()), strict=True)
+        return View(memory, tuple(axes), offset)
+
+    def _place_of(self, fake: torch.Tensor) -> tuple[Memory, Number]:
         if id(fake) not in self._places:
             raise Refusal(
                 "uses a tensor that was kept from an earlier trace or call.",
                 "Keep it on the model, and not in a cache or in an installed library.",
             )
-        _, memory, offset = self._places[id(fake)]
-        axes = zip(shape_of(fake.shape), map(plain_stride, fake.stride()), strict=True)
-        return View(memory, tuple(axes), offset)
+        return self._places[id(fake)][1:]
 
     def alias(self, tensor: torch.Tensor, sizes: Any, strides: Any, shift: Any = 0) -> torch.Tensor:
-        _, memory, offset = self._places[id(self.fake(tensor))]
+        memory, offset = self._place_of(self.fake(tensor))
         return self.place(self.blank(tensor.dtype, sizes, strides), memory, offset + plain(shift))
 
     def converted_view(self, x: torch.Tensor, there: Conversion, back: Conversion) -> torch.Tensor:
@@ -339,3 +349,9 @@ class Recorder:
 
 def _storage_order(axes: Sequence[Axis]) -> list[int]:
     return sorted(range(len(axes)), key=lambda dim: -magnitude(axes[dim][1]))
+
+
+def _outline(arg: Any) -> Any:
+    if isinstance(arg, torch.Tensor):
+        return arg.dtype, shape_of((*arg.shape, *arg.stride(), arg.storage_offset()))
+    return tuple(map(_outline, arg)) if isinstance(arg, tuple | list) else (type(arg), plain(arg))

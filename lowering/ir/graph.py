@@ -15,7 +15,7 @@ import sympy
 import torch
 from attrs import evolve, field, frozen
 
-from multientry.lowering.ir.sizes import Number, Ranges, Shape
+from multientry.lowering.ir.sizes import Number, Ranges, Shape, symbols_in
 from multientry.state.manifest import Check
 
 
@@ -140,7 +140,7 @@ def operands(arg: Any) -> Iterator[Any]:
         for item in arg:
             yield from operands(item)
     elif isinstance(arg, sympy.Basic):
-        yield from sorted(arg.free_symbols, key=str)
+        yield from symbols_in(arg)
 
 
 def values(arg: Any) -> list[Value]:

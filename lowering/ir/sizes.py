@@ -19,13 +19,18 @@ def plain(number: Any) -> Any:
     """A Python number where possible, else the sympy expression behind a symbolic one."""
     if isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool):
         number = number.node.expr
-    if not isinstance(number, sympy.Basic) or number.free_symbols:
+    if not isinstance(number, sympy.Basic) or number.is_Symbol or symbols_in(number):
         return number
     if not number.is_Atom:  # PyTorch leaves some of its expressions unevaluated.
         number = number.doit()
     if isinstance(number, sympy.logic.boolalg.BooleanAtom):
         return bool(number)
     return int(number) if number.is_Integer else float(number)
+
+
+@functools.lru_cache(maxsize=4096)
+def symbols_in(expression: sympy.Basic) -> tuple[sympy.Symbol, ...]:
+    return tuple(sorted(expression.free_symbols, key=str))
 
 
 def shape_of(sizes: Iterable[Any]) -> Shape:

@@ -86,10 +86,10 @@ def record(recorder: Recorder, op: OpOverload, args: tuple[Any, ...], kwargs: An
     if torch.Tag.view_copy in op.tags and (view := _sibling(op, name_of(op).removesuffix("_copy"))):
         return pytree.tree_map(torch.clone, view(*args, **kwargs))
     if is_usable:
-        like = recorder.fake_call(op, *args, **kwargs)
+        given = positional(op, args, kwargs)
         if torch.Tag.pointwise in op.tags:
-            return pointwise(recorder, op, positional(op, args, kwargs), like)
-        return _kernel(recorder, op, positional(op, args, kwargs), like)
+            return pointwise(recorder, op, given, recorder.usual_result(op, *args, **kwargs))
+        return _kernel(recorder, op, given, recorder.fake_call(op, *args, **kwargs))
     return _decomposed(recorder, op, args, kwargs)
 
 
@@ -125,15 +125,13 @@ def _from_constants(recorder: Recorder, op: OpOverload, args: tuple[Any, ...], k
 
 
 def _view(recorder: Recorder, op: OpOverload, args: tuple[Any, ...], kwargs: Any) -> Any:
-    base = recorder.view_of(args[0])
-
     def place(view: Tensor) -> Tensor:
         if view.dtype != args[0].dtype or view.is_conj() or view.is_neg():
             raise recorder.no_kernel(op)
         shift = view.storage_offset() - args[0].storage_offset()
-        return recorder.place(view, base.memory, base.offset + plain(shift))
+        return recorder.alias(args[0], view.shape, view.stride(), shift)
 
-    return pytree.tree_map(place, recorder.fake_call(op, *args, **kwargs))
+    return pytree.tree_map(place, recorder.usual_result(op, *args, **kwargs))
 
 
 def _change_view(recorder: Recorder, op: OpOverload, args: tuple[Any, ...], kwargs: Any) -> Tensor:
