@@ -25,10 +25,11 @@ class Name(StrEnum):
     sessions = "sessions"
     export = "export"
     race = "race"
+    quantised = "quantised"
     architectures = "architectures"
-    quality = "quality"
     sparsity = "sparsity"
     networks = "networks"
+    learning = "learning"
 
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
@@ -48,7 +49,7 @@ def main(
     ] = "HuggingFaceTB/SmolLM2-135M-Instruct",
     tiny: Annotated[bool, typer.Option("--tiny", help="Only check that everything runs.")] = False,
 ) -> None:
-    """Time multientry beside its peers, on one thread. Sections not run keep their figures."""
+    """Time multientry beside its peers. Sections not run keep their figures."""
     prepare_process()
     settings = Settings(cache, model, **(TINY if tiny else {}))
     console = Console(width=max(Console().width, 160))

@@ -28,8 +28,9 @@ class Settings:
     chunk: int = 128
     early: int = 32
     late: int = 1000
+    last: int = 4000
     generated: int = 32
-    scored: int = 384
+    scored: int = 512
 
     def keeps(self, name: str) -> bool:
         return self.only is None or name in self.only
@@ -38,8 +39,14 @@ class Settings:
 TINY: dict[str, Any] = {
     "only": (
         *("index_copy_", "run-time slice", "default"),
-        *("eager", "hand-wired", "multientry", "multientry caller", "multientry int8"),
-        *("gpt2", "separable 1-D convolutions"),
+        *(
+            "eager",
+            "hand-wired",
+            "multientry",
+            "multientry caller",
+            "multientry int8, float16 cache",
+        ),
+        *("gpt2", "separable 1-D convolutions", "MLP"),
     ),
     "isolated": False,
     "rounds": 1,
@@ -51,6 +58,7 @@ TINY: dict[str, Any] = {
     "chunk": 8,
     "early": 4,
     "late": 20,
+    "last": 40,
     "generated": 4,
     "scored": 8,
 }

@@ -18,9 +18,9 @@ class Contestant:
 
     name: str
     family: str
-    bits: int = 32
     export_options: dict[str, Any] = Factory(dict)
     needs: tuple[str, ...] = ()
+    run_options: dict[str, Any] = Factory(dict)
 
     def missing(self) -> list[str]:
         return [name for name in self.needs if not importlib.util.find_spec(name)]
@@ -35,18 +35,28 @@ class Contestant:
 
 _GENAI = ("onnxruntime_genai", "onnx_ir")
 _LLAMA = ("gguf", "llama_cpp")
+_HALF = {"cache": "float16"}
 
-CONTESTANTS = (
+FLOAT32 = (
     Contestant("eager", "eager"),
-    Contestant("stock", "stock", 32, {"wired": False}),
-    Contestant("hand-wired", "stock", 32, {"wired": True}),
-    Contestant("genai", "genai", 32, {"precision": "fp32"}, _GENAI),
+    Contestant("stock", "stock", {"wired": False}),
+    Contestant("hand-wired", "stock", {"wired": True}),
+    Contestant("genai", "genai", {"precision": "fp32"}, _GENAI),
     Contestant("multientry", "ours"),
-    Contestant("multientry caller", "ours", 32, {"state": "caller"}),
-    Contestant("genai int8", "genai", 8, {"precision": "int8"}, _GENAI),
-    Contestant("llama.cpp Q8_0", "llama", 8, {"kind": "Q8_0"}, _LLAMA),
-    Contestant("multientry int8", "ours", 8, {"quantize": "int8"}),
-    Contestant("genai int4", "genai", 4, {"precision": "int4"}, _GENAI),
-    Contestant("llama.cpp Q4_0", "llama", 4, {"kind": "Q4_0"}, _LLAMA),
-    Contestant("multientry int4", "ours", 4, {"quantize": "int4"}),
+    Contestant("multientry caller", "ours", {"state": "caller"}),
+)
+QUANTISED = (
+    Contestant("genai int8", "genai", {"precision": "int8"}, _GENAI),
+    Contestant("llama.cpp Q8_0", "llama", {"kind": "Q8_0"}, _LLAMA, {"flash": False}),
+    Contestant("llama.cpp Q8_0, flash", "llama", {"kind": "Q8_0"}, _LLAMA, {"flash": True}),
+    Contestant("multientry int8", "ours", {"quantize": "int8"}),
+    Contestant("multientry int8, float16 cache", "ours", {"quantize": "int8", **_HALF}),
+    Contestant("multientry int8, int8 cache", "ours", {"quantize": "int8", "cache": "int8"}),
+    Contestant("genai int4", "genai", {"precision": "int4"}, _GENAI),
+    Contestant("llama.cpp Q4_0", "llama", {"kind": "Q4_0"}, _LLAMA, {"flash": False}),
+    Contestant("llama.cpp Q4_0, flash", "llama", {"kind": "Q4_0"}, _LLAMA, {"flash": True}),
+    Contestant("multientry int4, float16 cache", "ours", {"quantize": "int4", **_HALF}),
+    Contestant(
+        "multientry int4, calibrated", "ours", {"quantize": "int4", "calibrates": True, **_HALF}
+    ),
 )

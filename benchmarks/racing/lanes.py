@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from scipy.special import log_softmax
 
 from benchmarks.machine import prepare_process, resident_bytes
 from benchmarks.racing.contestants import Contestant
@@ -24,7 +25,7 @@ class Lane:
     """The handle on a `Racer` in its worker."""
 
     def __init__(self, contestant: Contestant, course: Course, folder: Path, isolated: bool):
-        self.contestant = contestant
+        self.contestant, self.course = contestant, course
         self._worker = worker(isolated)
         self.loaded = self._worker.submit(_enter, contestant, course, folder)
 
@@ -40,7 +41,7 @@ class Racer:
     def __init__(self, contestant: Contestant, course: Course, folder: Path) -> None:
         module = contestant.module("runner")
         self._imports = resident_bytes()
-        self._runner: Runner = module.Runner(course, folder)
+        self._runner: Runner = module.Runner(course, folder, **contestant.run_options)
 
     def prefill(self, tokens: Sequence[int]) -> float:
         """The seconds to fill an empty cache."""
@@ -66,10 +67,23 @@ class Racer:
             tokens.append(int(np.asarray(self._runner.step(tokens[-1])).argmax()))
         return tokens
 
-    def logits(self, tokens: Sequence[int]) -> np.ndarray:
-        """The logits after each token, fed one at a time."""
-        self._runner.rewind(0)
-        return np.stack([np.asarray(self._runner.step(token)).flatten() for token in tokens])
+    def use_threads(self, count: int, position: int) -> None:
+        runner: Any = self._runner
+        runner.rewind(position)
+        runner.use_threads(count)
+        # Anything that a runner puts off until the next call is done before the timing.
+        runner.prefill([0, 0])
+
+    def loss(self, passages: list[list[int]], exact: Path) -> tuple[float, float]:
+        """The mean KL divergence from these log probabilities, and the share of same top tokens."""
+        losses = []
+        for tokens, expected in zip(passages, np.load(exact, mmap_mode="r"), strict=True):
+            self._runner.rewind(0)
+            for token, logs in zip(tokens, expected, strict=True):
+                own = log_softmax(np.asarray(self._runner.step(token), np.float64).flatten())
+                losses.append((np.exp(logs) @ (logs - own), logs.argmax() == own.argmax()))
+        divergence, agreement = np.mean(losses, 0).tolist()
+        return divergence, agreement
 
     def memory(self) -> tuple[int, int]:
         """The bytes resident now and at their peak, over those of the imports."""

@@ -10,13 +10,13 @@ from benchmarks.racing.course import Course
 
 
 class Runner:
-    def __init__(self, course: Course, folder: Path) -> None:
+    def __init__(self, course: Course, folder: Path, flash: bool) -> None:
         self._model = llama_cpp.Llama(
             str(folder / "model.gguf"),
             n_ctx=course.max_length,
             n_threads=1,
             n_threads_batch=1,
-            flash_attn=False,
+            flash_attn=flash,
             verbose=False,
         )
 
@@ -30,3 +30,6 @@ class Runner:
 
     def rewind(self, position: int) -> None:
         self._model.n_tokens = position
+
+    def use_threads(self, count: int) -> None:
+        llama_cpp.llama_set_n_threads(self._model.ctx, count, count)

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.racing.course import Course
-from multientry import load
+from multientry import load, set_num_threads
 
 
 class Runner:
@@ -24,3 +24,6 @@ class Runner:
 
     def rewind(self, position: int) -> None:
         self.session.rewind(position)
+
+    def use_threads(self, count: int) -> None:
+        set_num_threads(count)

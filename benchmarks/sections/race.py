@@ -1,35 +1,55 @@
-"""A real language model: multientry, eager, stock, the hand-wired kernels and other runtimes."""
+"""A real language model in float32: against eager, stock, the hand-wired kernels and genai."""
 
 import math
 from collections import defaultdict
 from typing import Any
 
 from benchmarks.figures import Goal, Section, Table, at_least, at_most
-from benchmarks.racing.contestants import CONTESTANTS
-from benchmarks.racing.course import Course
-from benchmarks.racing.heats import SESSIONS, Results, race
+from benchmarks.racing.contestants import FLOAT32
+from benchmarks.racing.course import SCORED, Course
+from benchmarks.racing.heats import Results, entered, time_prefills, time_steps
+from benchmarks.racing.lanes import Lane, Racer
 from benchmarks.settings import Settings
 from benchmarks.timing import read_bandwidth
 
 MB = 1e6
+SESSIONS = 8
 
 
 def run(settings: Settings) -> Section:
     course = Course(settings.model, settings.max_length, settings.chunk)
     weights, state = _sizes(course)
     before = read_bandwidth(weights, settings.rounds)
-    raw, notes = race(course, settings)
+    with entered(FLOAT32, course, settings) as (lanes, raw, notes):
+        _measure(lanes, course.passages(SCORED, 1, course.max_length)[0].tolist(), settings, raw)
     bandwidth = max(before, read_bandwidth(weights, settings.rounds))
     results: Results = {name: _or_nan(figures) for name, figures in raw.items()}
     facts = (
         f"{course.model} has {weights / MB:,.0f} MB of weights in float32, and "
-        f"{state / MB:,.0f} MB of state. One thread read {bandwidth / 1e9:.1f} GB/s from memory."
+        f"{state / MB:,.0f} MB of state. One thread read {bandwidth / 1e9:.1f} GB/s from memory, "
+        f"so reading the weights once takes {1e3 * weights / bandwidth:.1f} ms."
     )
     return Section(
-        (_speed(results, weights / bandwidth, settings), _size(results), _loss(results, settings)),
+        (_speed(results, settings), _size(results)),
         _goals(defaultdict(lambda: _or_nan({}), results), weights, state, settings),
         (facts, *notes),
     )
+
+
+def _measure(lanes: dict[str, Lane], text: list[int], settings: Settings, results: Results) -> None:
+    prompt = text[: settings.early]
+    asked = {n: lane.ask(Racer.greedy, prompt, settings.generated) for n, lane in lanes.items()}
+    found: dict[str, dict[str, Any]] = {
+        "tokens": {name: tokens.result() for name, tokens in asked.items()},
+        "early": time_steps(lanes, text, settings.early, settings.rounds),
+        "prefill": time_prefills(lanes, text[: settings.late], settings.rounds),
+        "late": time_steps(lanes, text, settings.late, settings.rounds),
+    }
+    for name, lane in lanes.items():
+        results[name] |= {label: figures[name] for label, figures in found.items()}
+        results[name]["resident"], results[name]["peak"] = lane.ask(Racer.memory).result()
+        if lane.contestant.export_options.get("state") == "caller":
+            results[name]["sessions"] = lane.ask(Racer.memory_of_sessions, SESSIONS).result()
 
 
 def _or_nan(figures: dict[str, Any]) -> dict[str, Any]:
@@ -51,13 +71,12 @@ def _same_tokens(figures: dict[str, Any], eager: dict[str, Any]) -> float:
     return [*same, False].index(False)
 
 
-def _speed(results: Results, limit: float, settings: Settings) -> Table:
-    eager, bits = results["eager"], {c.name: c.bits for c in CONTESTANTS}
+def _speed(results: Results, settings: Settings) -> Table:
+    eager = results["eager"]
     rows = {
         name: {
             f"at {settings.early:,}": 1e3 * figures["early"],
             f"at {settings.late:,}": 1e3 * figures["late"],
-            "limit": 1e3 * limit * bits[name] / 32,
             "early / eager": figures["early"] / eager["early"],
             "late / eager": figures["late"] / eager["late"],
             f"prefill of {settings.late:,}, s": figures["prefill"],
@@ -81,22 +100,6 @@ def _size(results: Results) -> Table:
     return Table("Export, and memory over that of the imports:", "Contestant", rows)
 
 
-def _loss(results: Results, settings: Settings) -> Table:
-    rows = {
-        name: {
-            "perplexity": figures["perplexity"],
-            "over float32, %": round(
-                100 * (figures["perplexity"] / results["eager"]["perplexity"] - 1), 2
-            ),
-            "KL divergence, nats": round(figures["divergence"], 5),
-            "same top token, %": 100 * figures["agreement"],
-        }
-        for name, figures in results.items()
-        if not math.isnan(figures["perplexity"])
-    }
-    return Table(f"The loss against float32, on {settings.scored} tokens:", "Contestant", rows)
-
-
 def _goals(results: Results, weights: int, state: int, settings: Settings) -> tuple[Goal, ...]:
     ours, caller = results["multientry"], results["multientry caller"]
 
@@ -112,9 +115,6 @@ def _goals(results: Results, weights: int, state: int, settings: Settings) -> tu
         at_least("Time a token: stock / ours", 5, ratios("stock", "multientry")),
         at_least("Time a token: hand-wired / ours", 1, ratios("hand-wired", "multientry")),
         at_least("Time a token: onnxruntime-genai / ours", 1, ratios("genai", "multientry")),
-        at_least(
-            "Time a token: our float32 / our 8-bit", 2, ratios("multientry", "multientry int8")
-        ),
         at_most(
             "Time a token: caller state / shared state",
             1.1,

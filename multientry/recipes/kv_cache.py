@@ -151,6 +151,11 @@ class KVCache(nn.Module):
             initial = torch.full(each.shape, each.initial, dtype=each.dtype)
             self.recurrent.register_buffer(each.name, initial)
 
+    def store_as(self, dtype: torch.dtype) -> None:
+        rows: Any
+        for rows in self.layers.values():
+            rows.store_as(dtype)
+
     def clear(self) -> None:
         for tensor in self.buffers():
             tensor.zero_()

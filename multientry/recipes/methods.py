@@ -55,8 +55,7 @@ def declared(
 ) -> RecipeBuilder:
     """The methods that `generate` calls, over keys and values that are stored as `dtype`."""
     cache, position = decoder.cache, decoder.position()
-    for rows in cache.layers.values():
-        rows.store_as(dtype)
+    cache.store_as(dtype)
     cache.clear()
     token = torch.zeros(cache.position.numel(), 1, dtype=torch.long)
     builder = RecipeBuilder(decoder)

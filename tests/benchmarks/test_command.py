@@ -9,8 +9,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 ROOT = Path(__file__).parents[2]
-SECTIONS = ["writes", "reset", "models", "sessions", "export", "race", "architectures"]
-SECTIONS += ["quality", "sparsity", "networks"]
+SECTIONS = ["writes", "reset", "models", "sessions", "export", "race", "quantised"]
+SECTIONS += ["architectures", "sparsity", "networks", "learning"]
 
 
 def save_tiny_model(folder):
@@ -35,12 +35,13 @@ def test_one_command_runs_every_section_and_rewrites_only_the_figures(tmp_path):
 
     record = json.loads((tmp_path / "performance.json").read_text(encoding="utf-8"))
     assert list(record) == SECTIONS
-    for name in set(SECTIONS) - {"race"}:
+    for name in set(SECTIONS) - {"race", "quantised"}:
         assert all(math.isfinite(goal["value"]) for goal in record[name]["goals"]), name
     speed = record["race"]["tables"][0]["rows"]
-    assert "multientry int8" in speed, record["race"]["notes"]
     for name in ("hand-wired", "multientry", "multientry caller"):
         assert speed[name]["same tokens, of 4"] == 4, name
+    loss = record["quantised"]["tables"][0]["rows"]["multientry int8, float16 cache"]
+    assert 0 < loss["KL divergence, nats"] < 0.01
 
     text = page.read_text(encoding="utf-8")
     assert text.startswith("Before.\n<!-- figures: reset -->\n")

@@ -45,9 +45,10 @@ class Grid:
     def moved(self, move: Callable[[Tensor], Tensor]) -> "Grid":
         """The grid after an operator that only moves elements."""
         names = ("integers", "scales", "input_scales", "places", "offsets")
-        parts = {name: getattr(self, name) for name in names}
+        parts: dict[str, Any] = {name: getattr(self, name) for name in names}
         shape = self.integers.shape
-        return evolve(self, **{n: move(x.expand(shape)) for n, x in parts.items() if x is not _ONE})
+        parts = {name: move(x.expand(shape)) for name, x in parts.items() if x is not _ONE}
+        return evolve(self, **parts)
 
     def as_rows(self) -> Rounded | None:
         """With a row for each index of the first dimension, if 8 bits can hold that."""

@@ -1,8 +1,8 @@
 """Rewriting the products, convolutions and lookups that read quantised weights."""
 
 import math
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from attrs import evolve, frozen
@@ -52,14 +52,14 @@ class Quantizer:
         self.scheme: str | None = None
         self._rotation = constant(hadamard())
         self._whole = {s: self._stored(weight.rounded, s.names) for s, weight in weights.items()}
-        alike = defaultdict(list)
+        alike: dict[Any, tuple[Value, list[Value]]] = {}
         for source, stored in self._whole.items():
-            if stored.input_scales is not None:
-                alike[digest(stored.input_scales)].append(source)
+            if scales := stored.input_scales:
+                alike.setdefault(digest(scales), (scales, []))[1].append(source)
         # With one constant, the layers that read one input share its scaling and rotation.
-        for group in alike.values():
+        for first, group in alike.values():
             names = tuple(name + INPUT_SCALES for source in group for name in source.names)
-            shared = constant(weights[group[0]].rounded.input_scales, names)
+            shared = evolve(first, names=names)
             self._whole |= {s: evolve(self._whole[s], input_scales=shared) for s in group}
 
     def __call__(self, function: Function) -> Function:
