@@ -26,7 +26,7 @@ PROMISED = {
     multientry.recipes: {
         "causal_lm": (
             "(model, max_length, *, chunk=128, all_logits=False, batch=1, ring=False, "
-            "cache='float32', lora='merge', llm_runner=True)"
+            "cache='float32', lora='merge', llm_runner=True, seed=None)"
         ),
         "load_adapter": "(session, folder)",
         "vision_language": "(model, max_length, *, example=None, chunk=512, cache='float32')",

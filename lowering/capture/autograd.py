@@ -106,6 +106,10 @@ class Autograd:
         if modes.get(self._method) and "leaf Variable" in str(error):
             modes[self._method] = False
             raise Retrace
+        if not self.is_on and "inference tensor" in str(error).lower():
+            # The method left inference mode, and so cannot be traced in it.
+            modes[self._method] = self._learning.is_on
+            raise Retrace
 
     def is_about_leaf(self, func: Any, args: Any) -> bool:
         """Whether a call has to get a tensor of the model itself, and not its stand-in."""

@@ -30,6 +30,7 @@ def causal_lm(
     cache: Literal["float32", "float16", "int8"] = "float32",
     lora: Literal["merge", "state"] = "merge",
     llm_runner: bool = True,
+    seed: int | None = None,
 ) -> Builder:
     """A builder for a transformers decoder, over one cache of `max_length` tokens.
 
@@ -44,6 +45,7 @@ def causal_lm(
     - `cache` is the precision in which keys and values are stored.
     - `lora="state"` keeps a PeftModel's adapter as state, for `load_adapter` to replace.
     - `llm_runner=False` leaves out the methods for ExecuTorch's LLM runner, and exports faster.
+    - `seed` lets a method that you add draw random numbers, as in `Builder`.
     """
     check_sizes(max_length=max_length, chunk=chunk, batch=batch)
     if lora not in ("merge", "state"):
@@ -61,7 +63,7 @@ def causal_lm(
         decoder = BatchDecoder(model, own, BatchCache(own, max_length, batch))
         rehearse_batch(decoder, _uncached(model))
     chunk = min(chunk, decoder.cache.capacity)
-    builder = methods.declared(decoder, chunk, dtype, all_logits=all_logits)
+    builder = methods.declared(decoder, chunk, dtype, all_logits=all_logits, seed=seed)
     if adapter:
         builder.share(*(f"model.{name}" for name in adapter))
     # The runner holds one conversation, and would never give an adapter its initial values.

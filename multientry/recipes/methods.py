@@ -22,8 +22,8 @@ _RUNNER_NEEDS = "get_max_seq_len"
 class RecipeBuilder(Builder):
     """A builder with default methods, which give way to a user's method of the same name."""
 
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__(model)
+    def __init__(self, model: nn.Module, seed: int | None = None) -> None:
+        super().__init__(model, seed=seed)
         self._defaults: dict[str, EntryPoint] = {}
         self._for_runner: set[str] = set()
 
@@ -51,14 +51,19 @@ class RecipeBuilder(Builder):
 
 
 def declared(
-    decoder: Decoder, chunk: int, dtype: torch.dtype = torch.float32, *, all_logits: bool = False
+    decoder: Decoder,
+    chunk: int,
+    dtype: torch.dtype = torch.float32,
+    *,
+    all_logits: bool = False,
+    seed: int | None = None,
 ) -> RecipeBuilder:
     """The methods that `generate` calls, over keys and values that are stored as `dtype`."""
     cache, position = decoder.cache, decoder.position()
     cache.store_as(dtype)
     cache.clear()
     token = torch.zeros(cache.position.numel(), 1, dtype=torch.long)
-    builder = RecipeBuilder(decoder)
+    builder = RecipeBuilder(decoder, seed)
     builder.share("cache")
     levels = [f"cache.layers.{n}" for n, x in cache.layers.named_buffers() if x.dtype == torch.int8]
     builder._declare(rounded=frozenset(levels))

@@ -392,3 +392,15 @@ def test_calibration_takes_the_method_that_predicts_and_not_the_one_that_learns(
         make(calibration=[("learn", x)])
     constants = make(calibration=[("predict", x)]).program.constants
     assert [c.quantization.origin for c in constants if c.quantization] == ["calibrated"]
+
+
+def test_a_method_may_leave_inference_mode_to_learn(tmp_path):
+    class Adapting(Learner):
+        @torch.inference_mode(False)
+        def learn(self, x):
+            return super().learn(x)
+
+    def net():
+        return nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3))
+
+    Pair(partial(Adapting, net), tmp_path, rand(5, 4)).learn(rand(5, 4))

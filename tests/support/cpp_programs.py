@@ -196,6 +196,25 @@ class Remembering(nn.Module):
         return builder
 
 
+class Learning(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(ramp(3))
+        self.optimiser = torch.optim.Adam([self.weight], lr=0.1)
+
+    def learn(self, x):
+        self.optimiser.zero_grad()
+        loss = (self.weight @ x).square()
+        loss.backward()
+        self.optimiser.step()
+        return loss.detach()
+
+    def builder(self):
+        builder = multientry.Builder(self)
+        builder.method(self.learn, example=(ramp(3),))
+        return builder
+
+
 def resident_bytes():
     return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
 

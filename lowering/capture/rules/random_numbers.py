@@ -28,8 +28,9 @@ class _TracedStream(Stream):
             raise Refusal(
                 f"draws random numbers for {what}, and the builder has no seed.",
                 "To let the file draw its own, which differ from eager's, write "
-                "Builder(model, seed=0). Or draw them outside the method, and pass them as an "
-                "argument. If you did not mean to draw any: a layer such as nn.Dropout is off in "
+                "Builder(model, seed=0), or pass seed=0 to recipes.causal_lm. Or draw them outside "
+                "the method, and pass them as an argument. "
+                "If you did not mean to draw any: a layer such as nn.Dropout is off in "
                 "evaluation mode, a function takes training=False, and attention dropout_p=0.",
             )
         if generator is not None:

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 from cpp_apps import build
-from cpp_programs import Cache, Counter, Heavy, Notebook, Remembering, awkward_builder
+from cpp_programs import Cache, Counter, Heavy, Learning, Notebook, Remembering, awkward_builder
 
 from multientry.header import write_header
 
@@ -15,6 +15,7 @@ def files(tmp_path_factory):
         "counter": Counter().builder().export("portable"),
         "cache": Cache().builder().export("portable"),
         "remembering": Remembering().builder().export("portable"),
+        "learning": Learning().builder().export("portable"),
         "awkward": awkward_builder().export(),
     }
     for name, model in {"notebook": Notebook(), "heavy": Heavy()}.items():

@@ -7,7 +7,7 @@ import re
 import pytest
 import torch
 from cpp_apps import assert_shown, shown
-from cpp_programs import AWKWARD_TEXT, Cache, Heavy, Remembering, ramp
+from cpp_programs import AWKWARD_TEXT, Cache, Heavy, Learning, Remembering, ramp
 from safetensors.torch import load_file
 from session_programs import assert_state_is
 
@@ -90,6 +90,17 @@ def test_python_state_travels_and_the_header_says_where_it_is(apps, files, tmp_p
     assert_shown(values, expected)
     session.restore(path)
     torch.testing.assert_close(session.step(ramp(3)), model.step(ramp(3)))
+
+
+def test_training_goes_on_from_python_to_cpp_and_back(apps, files, tmp_path):
+    session, model = multientry.load(files / "learning.pte"), Learning()
+    for side in (session, model, session, model):
+        side.learn(ramp(3, start=-1))
+    session.snapshot().save(path := tmp_path / "learnt")
+    values = shown(apps / "files", "learn", files / "learning.pte", path)
+    assert_shown(values, {"restore": [OK], "loss": [model.learn(ramp(3)) for _ in range(2)]})
+    session.restore(path)
+    torch.testing.assert_close(session.state["weight"], model.weight.detach())
 
 
 def test_a_snapshot_in_an_unknown_form_is_refused_by_both(apps, files, tmp_path):

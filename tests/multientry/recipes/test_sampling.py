@@ -135,3 +135,18 @@ def test_whispers_forced_and_suppressed_tokens_apply(tmp_path):
     )
     session.encode(sound)
     assert [1, *recipes.generate(session, [1], 11)] == expected.sequences[0].tolist()
+
+
+def test_a_method_that_is_added_to_the_recipe_samples_in_the_file(tmp_path):
+    def sample(decoder, token):
+        logits = decoder.step(token)
+        return (logits - torch.empty_like(logits).exponential_().log()).argmax(1, keepdim=True)
+
+    model = tiny("llama", num_hidden_layers=1)
+    builder = recipes.causal_lm(model, 16, chunk=1, llm_runner=False, seed=0)
+    builder.method(sample, example=(PROMPT[:, :1],))
+    builder.export().save(path := tmp_path / "model.pte")
+    script = [("sample", PROMPT[:, :1])] * 4
+    assert multientry.verify(builder, path, script=script, sequences=0)
+    session = multientry.load(path)
+    assert len({int(session.call(*call)) for call in script}) > 1

@@ -3,6 +3,7 @@
 #include "awkward.h"
 #include "cache.h"
 #include "heavy.h"
+#include "learning.h"
 #include "remembering.h"
 
 #include <executorch/extension/data_loader/file_data_loader.h>
@@ -54,6 +55,14 @@ void remember(const std::string& program, const Paths& arguments) {
   fork->snapshot(arguments[0]);
 }
 
+void learn(const std::string& program, const std::string& snapshot) {
+  auto model = Learning::load(program);
+  const auto x = executorch::extension::make_tensor_ptr({0.0f, 1.0f, 2.0f});
+  show("restore", model->restore(snapshot));
+  for (int step = 0; step < 2; ++step) show("loss", model->learn(x));
+  model->snapshot(snapshot);
+}
+
 long resident_bytes() {
   long size = 0, resident = 0;
   std::ifstream("/proc/self/statm") >> size >> resident;
@@ -92,6 +101,7 @@ int main(int argc, char** argv) {
   if (scenario == "restore awkward") restore_each<Awkward>(program, paths);
   if (scenario == "relay") relay(program, paths);
   if (scenario == "remember") remember(program, paths);
+  if (scenario == "learn") learn(program, paths[0]);
   if (scenario == "memory") memory(program);
   if (scenario == "threads") threads(program);
 }
