@@ -32,6 +32,7 @@ from multientry.lowering.memory.placement import place
 from multientry.lowering.memory.plan import plan
 from multientry.lowering.memory.size_checks import check_tensors
 from multientry.lowering.passes.attention import lower_attention
+from multientry.lowering.passes.attention.heads import split_by_head
 from multientry.lowering.passes.batch_norms import fold_batch_norms
 from multientry.lowering.passes.experts import group_by_expert
 from multientry.lowering.passes.folding import fold
@@ -40,7 +41,6 @@ from multientry.lowering.passes.products import (
     products_as_kernels,
     share_repeats,
     skip_empty_products,
-    split_by_head,
 )
 from multientry.lowering.passes.quantize.given import unpacked_weights
 from multientry.lowering.passes.quantize.layers import Quantizer

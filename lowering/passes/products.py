@@ -1,45 +1,21 @@
 """Matrix products: without a copy of a repeated operand, and in the forms that kernels take."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 import sympy
 import torch
-from attrs import evolve
 
-from multientry.lowering.ir.graph import Function, Node, Op, Value, pruned
+from multientry.lowering.ir.graph import Function, Node, Op, Value
 from multientry.lowering.ir.sizes import equal, plain, quotient
 from multientry.lowering.ir.writer import Writer, rewrite
 
 aten = torch.ops.aten
-# Outside these bounds, more operators cost more than the copy that they save.
-_MOST_ROWS, _MOST_HEADS, _SMALLEST_HEAD = 16, 64, 32 * 2**10
 
 
 def share_repeats(function: Function) -> Function:
     """Where several matrices meet the same one, as grouped heads do, stacks them as its rows."""
     return rewrite(function, _share_repeats)
-
-
-def split_by_head(function: Function, state: Collection[Value]) -> Function:
-    """Multiplies a few rows by each head's part of a cache in turn.
-
-    One head's part is contiguous, so it can be read where it lies. Several have to be copied.
-    """
-    versions = set(state)
-
-    def rule(writer: Writer, node: Node) -> Sequence[Value] | None:
-        passes_on = node.op is Op.VIEW or node.op is aten.index_put_.default
-        if passes_on and node.args[0] in versions:
-            versions.add(node.result)
-        for block in node.blocks if node.op is Op.COND else ():
-            pairs = zip(node.results, block.results, strict=True)
-            versions.update(result for result, inner in pairs if inner in versions)
-        if node.op is not Op.MATMUL:
-            return None
-        return _by_head(writer, node, versions)
-
-    return evolve(function, body=pruned(rewrite(function, rule).body))
 
 
 def skip_empty_products(function: Function) -> Function:
@@ -68,53 +44,6 @@ def _share_repeats(writer: Writer, node: Node) -> Sequence[Value] | None:
     rows = writer.view(left, (count, plain(sizes[at] * left.shape[-2]), left.shape[-1]))
     product = writer.matmul(rows, writer.view(once, (count, *matrix)), transposed, bias)
     return [writer.view(product, node.result.shape)]
-
-
-def _by_head(writer: Writer, node: Node, state: Collection[Value]) -> Sequence[Value] | None:
-    left, right, transposed, bias = node.args
-    heads, rows = math.prod(right.shape[:-2]), left.shape[-2]
-    is_decoding = (
-        isinstance(rows, int) and rows <= _MOST_ROWS and math.prod(left.shape[:-2]) == heads
-    )
-    if not (is_decoding and isinstance(heads, int) and heads <= _MOST_HEADS):
-        return None
-    if (
-        writer.ranges.nbytes(right) < heads * _SMALLEST_HEAD
-        or node.result.shape[:-2] != right.shape[:-2]
-    ):
-        return None
-    left, parts = writer.view(left, (heads, *left.shape[-2:])), []
-    for head in range(heads):
-        if (part := _one_head(writer, right, head, heads, state)) is None:
-            return None
-        parts.append(writer.matmul(writer.narrow(left, 0, head, 1), part, transposed, bias))
-    shape = (heads, *parts[0].shape[1:])
-    joined = writer.call(aten.cat.default, tuple(parts), 0, dtype=left.dtype, shape=shape)
-    return [writer.view(joined, node.result.shape)]
-
-
-def _one_head(
-    writer: Writer, value: Value, head: int, heads: int, state: Collection[Value]
-) -> Value | None:
-    """Its part of a cache. One that is stored in few bits is widened a head at a time."""
-    node, shape = writer.producers.get(writer.unviewed(value)), (1, *value.shape[-2:])
-    if node is None or math.prod(value.shape[:-2]) != heads:
-        return None
-    if node.op is aten._to_copy.default:
-        part = _one_head(writer, writer.view(node.args[0], value.shape), head, heads, state)
-        return part and writer.cast(part, value.dtype)
-    if node.op is aten.mul.Tensor and node.result.shape[-2:] == shape[1:]:
-        parts = [_one_head(writer, factor, head, heads, state) for factor in node.args]
-        return writer.pointwise(node.op, *parts) if all(parts) else None
-    if node.op is not Op.TAKE or node.args[0] not in state:
-        return None
-    base, sizes, strides, offset = node.args
-    if not (strides[1:] == (1,) and sizes[0] == heads and isinstance(offset + strides[0], int)):
-        return None
-    size, room = sizes[1], base.numel - offset - (heads - 1) * strides[0]
-    if not writer.ranges.at_most(size, room):  # Only a check keeps a growing cache within its room.
-        size = writer.let(size, min(writer.ranges.bounds(size)[0], room), room)
-    return writer.view(writer.take(base, (size,), (1,), offset + head * strides[0]), shape)
 
 
 def _as_kernels(writer: Writer, node: Node) -> Sequence[Value] | None:

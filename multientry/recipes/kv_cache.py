@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from attrs import Factory, define, frozen
 from torch import nn
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from multientry.recipes.control import when
 
@@ -97,7 +98,10 @@ class ShownLayer:
     def update(self, keys: Any, values: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         feed, rows = self.feed, self.rows
         index = feed.positions % self.ring if self.ring else feed.positions
-        feed.written.extend(rows.write(index, keys, values))
+        # The rows of many tokens would take much memory until the call ends, and their sums do not.
+        is_one = statically_known_true(keys.shape[2] == 1)
+        for new in rows.write(index, keys, values):
+            feed.written.append(new if is_one else (new * new).sum(3, keepdim=True))
         self.filled += keys.shape[2]
         keys, values = (x if feed.whole else x.narrow(2, 0, self.filled) for x in self.show())
         return keys, values

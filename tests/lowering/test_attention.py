@@ -267,3 +267,22 @@ def test_a_cache_that_grows_is_read_where_it_lies_and_can_be_calibrated(tmp_path
     session = multientry.load(tmp_path / "model.pte")
     for q in queries:
         torch.testing.assert_close(session.step(q), model.step(q), rtol=0, atol=0.03)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("attend", [a for a in CUT if a is not fused_from_a_table])
+def test_many_rows_meet_a_long_cache_head_by_head(attend, backend, monkeypatch):
+    monkeypatch.setitem(globals(), "CAPACITY", 4096)
+
+    def step(s, q, k, p):
+        s.keys[:, :, p], s.values[:, :, p] = k, -k
+        return attend(s, q, p)
+
+    keys, values = torch.randn(2, 1, GROUPS, CAPACITY, WIDTH)
+    count = Dim("count", min=1, max=64)
+    declared = step, tokens(0, 3), ({2: count}, {2: count}, {0: count})
+    pair = Twins(module(keys=keys.clone(), values=values.clone()), backend, step=declared)
+    for start, count in [(0, 1), (1, 64), (CAPACITY - 40, 40), (70, 17)]:
+        pair.call("step", *tokens(start, count))
+    if attend in (fused, added, filled):
+        assert pair.cost("step").copied < 4096
