@@ -34,6 +34,7 @@ CALLS_USERS_CODE = (
     "torch._higher_order_ops",
     "torch.amp",
     "torch.distributions",
+    "torch.nn.init",
     "torch.nn.modules",
     "torch.nn.utils",
     "torch.optim",

@@ -304,7 +304,7 @@ def test_code_that_depends_on_a_dynamic_size(step):
 
 def test_a_failure_of_the_tracer_does_not_narrow_a_dim():
     def step(s, x):
-        return x * dict.fromkeys(range(41), 2)[x.shape[0]] if x.shape[0] > 4 else x
+        return x * hash(x.shape[0]) if x.shape[0] > 4 else x
 
     with pytest.raises(multientry.Error, match=r"step cannot be traced(.|\n)*x.shape\[0\] > 4"):
         Twins(module(), step=(step, *ROWS))

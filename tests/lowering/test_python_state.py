@@ -506,7 +506,6 @@ def test_a_counter_may_be_negative_in_one_form_and_never_in_another():
 def test_a_run_time_int_is_a_key(kind):
     def step(s, x):
         key = int(x[:3].argmax())
-        torch._check(key >= 0), torch._check(key < 3)
         s.counts[key] = s.counts.get(key, 0) + 1
         s.a += 1
         return s.counts[key], {2: 0.5, 5: 0.25}.get(s.a, 1.0), s.a in {1, 3}
@@ -557,3 +556,25 @@ def test_a_deep_copy_shares_memory_where_the_original_does():
         return y, second * 1
 
     Twins(module(), step=(step, X)).call("step", torch.randn(4))
+
+
+def test_attributes_that_are_kept_on_a_tensor_are_state(tmp_path):
+    def make():
+        made = module(weight=torch.nn.Parameter(torch.arange(4.0), False))
+        made.weight.steps, made.weight.recent = 0, collections.deque(maxlen=2)
+        return made
+
+    def step(s, x):
+        s.weight.steps += 1
+        s.weight.total = getattr(s.weight, "total", 0) + x
+        s.weight.recent.append(x * s.weight)
+        return s.weight.total * s.weight.steps + s.weight.recent[0]
+
+    builder = multientry.Builder(given := make())
+    builder.method(step, example=X)
+    builder.export().save(path := tmp_path / "model.pte")
+    session, eager = multientry.load(path), make()
+    for x in torch.randn(4, 4):
+        torch.testing.assert_close(session.step(x), step(eager, x))
+    assert multientry.verify(builder, path, sequences=1, length=4)
+    assert vars(given.weight) == vars(make().weight)

@@ -110,6 +110,7 @@ class Attributes:
             self._groups.update(map(id, optimiser.param_groups))
             self._states.append(optimiser.state)
             self._walk(prefix, optimiser, place)
+        self._hold_notes()
         self._hold_gradients()
 
     def matching(self, pattern: str) -> list[str]:
@@ -127,6 +128,9 @@ class Attributes:
         """For attributes that are as they were found."""
         new: dict[Holder, dict[Any, Any]] = defaultdict(dict)
         self._train_copies(tensors)
+        for name, twin in tensors.items():
+            if _is_plain(twin) and _is_plain(self.tensors.get(name)):
+                twin.__dict__ = vars(self.tensors[name])
         for (holder, key), name in self._names.items():
             if name in tensors:
                 new[holder][key] = tensors[name]
@@ -250,6 +254,14 @@ class Attributes:
             elif key not in _CACHES and not (isinstance(key, str) and key in REGISTRIES):
                 yield f"{name}.", value, (holder, key)
 
+    def _hold_notes(self) -> None:
+        """Code may keep attributes of its own on a tensor, as in `weight.steps += 1`."""
+        for name in list(self.labels.values()):
+            if _is_plain(tensor := self.tensors[name]):
+                notes = Holder(f"{name}.", vars(tensor), dict(vars(tensor)), None, 0, False, {})
+                for inner in list(self._hold(notes)):
+                    self._walk(*inner)
+
     def _hold_gradients(self) -> None:
         for name, tensor in list(self.tensors.items()):
             if id(tensor) not in self.gradients and _is_trainable(tensor):
@@ -278,6 +290,10 @@ def borrowed(declarations: Declarations) -> Iterator[Attributes]:
         yield Attributes(model, functions)
     finally:
         untouched.restore()
+
+
+def _is_plain(tensor: Any) -> bool:
+    return type(tensor) in (torch.Tensor, nn.Parameter)
 
 
 def _is_trainable(tensor: torch.Tensor) -> bool:

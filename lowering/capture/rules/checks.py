@@ -10,6 +10,7 @@ from torch import Tensor
 
 from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.capture.rules import rule
+from multientry.lowering.capture.rules.integers import position_count
 from multientry.lowering.capture.rules.views import require
 
 aten = torch.ops.aten
@@ -17,7 +18,12 @@ aten = torch.ops.aten
 
 @rule(aten._local_scalar_dense.default)
 def item(recorder: Recorder, x: Tensor) -> Any:
-    return recorder.item(recorder.read(x))
+    """A position, such as an `argmax`, has bounds that let it index a list."""
+    value = recorder.read(x)
+    number, count = recorder.item(value), position_count(recorder.writer, value)
+    if isinstance(number, torch.SymInt) and isinstance(count, int) and count > 1:
+        return recorder.let(number, 0, count - 1)
+    return number
 
 
 @rule(aten._assert_async.default, aten._assert_async.msg)

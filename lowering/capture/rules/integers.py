@@ -26,19 +26,25 @@ def holds_positions(writer: Writer, index: Value, size: Number) -> bool:
     Such an index needs no check. One that follows from a cache, as a choice of experts does, would
     have to be checked before the write to that cache, at the cost of a copy.
     """
+    count = position_count(writer, index)
+    return count is not None and writer.ranges.at_most(count, size)
+
+
+def position_count(writer: Writer, index: Value) -> Number | None:
+    """A size that every element is a position in, if the way that they are made shows one."""
     node, at_most = writer.producers.get(index), writer.ranges.at_most
     if node is None or index.dtype != torch.int64:
-        return False
+        return None
     if node.op in _MOVERS:
-        return holds_positions(writer, node.args[0], size)
+        return position_count(writer, node.args[0])
     if node.op in _FINDERS and index is node.results[-1]:
         x, dim = node.args[0], node.args[_FINDERS[node.op]]
-        return at_most(x.numel if dim is None or not x.shape else x.shape[dim], size)
+        return x.numel if dim is None or not x.shape else x.shape[dim]
     if node.op is aten.arange.start_step:
         start, end, step = node.args[:3]
-        return at_most(0, start) and at_most(1, step) and at_most(end - step + 1, size)
+        return end - step + 1 if at_most(0, start) and at_most(1, step) else None
     number = node.args[1] if node.op is aten.full.default else None
-    return type(number) is int and number >= 0 and at_most(number + 1, size)
+    return number + 1 if type(number) is int and number >= 0 else None
 
 
 def distance(recorder: Recorder, start: Any, end: Any) -> Any:
