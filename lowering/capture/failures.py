@@ -78,5 +78,5 @@ def is_eagers(error: Exception) -> bool:
     )
     # `torch._check` raises from the top of its package, as do the methods of symbolic numbers.
     is_rejection |= module == "torch" and isinstance(error, RuntimeError)
-    is_rejection |= module.endswith((".stand_ins", ".stacking", ".keys"))
+    is_rejection |= module.endswith((".stand_ins", ".stacking", ".keys", ".functionals"))
     return is_rejection and ("NoneType" in str(error) or not _STAND_INS.search(str(error)))

@@ -209,9 +209,12 @@ def _explained(subject: Subject, error: Exception, again: Callable[[], Any]) -> 
             method=name,
             line=line,
         )
+    remedy = "Write that line with operators on tensors."
+    if isinstance(error, TypeError) and "unhashable type: non-nested SymInt" in str(error):
+        remedy = "Count with torch.bincount, or take a path for each value with operator.index(n)."
     return Refusal(
         f"cannot be traced, because of {type(error).__name__}: {error}",
-        "Write that line with operators on tensors.",
+        remedy,
         method=name,
         line=line,
     )

@@ -127,7 +127,7 @@ def _answer(chat: Chat, question: str) -> None:
         problem = printable(" ".join(str(error).split()))
     printer.end()
     if problem:
-        print(f"[{problem} Type /new to start another conversation.]")
+        print(f"[{problem} Type /new to start another conversation, or write less.]")
     elif len(times) > 1:
         print(f"[{len(times)} tokens, {(len(times) - 1) / (times[-1] - times[0]):.1f} tokens/s]")
     sys.stdout.flush()

@@ -65,11 +65,14 @@ def load_tokenizer(source: str) -> Any:
     return None
 
 
-def save_tokenizer(tokenizer: Any, program: Path) -> list[Path]:
+def save_tokenizer(tokenizer: Any, program: Path, logits: int) -> list[Path]:
     """Writes its files beside the program, and removes those of an earlier model."""
     texts = dict.fromkeys(("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"), "")
     if tokenizer is not None:
-        texts["tokenizer.json"] = tokenizer.backend_tokenizer.to_str()
+        spec = json.loads(tokenizer.backend_tokenizer.to_str())
+        # The LLM runner chooses among as many logits as the tokenizer has tokens.
+        spec["added_tokens"] = [token for token in spec["added_tokens"] if token["id"] < logits]
+        texts["tokenizer.json"] = json.dumps(spec, ensure_ascii=False)
         texts["tokenizer_config.json"] = json.dumps(tokenizer.special_tokens_map, indent=2)
         if tokenizer.chat_template:
             texts["chat_template.jinja"] = tokenizer.get_chat_template()

@@ -119,7 +119,9 @@ def _rings(model: Any, own: OwnCache, max_length: int, chunk: int) -> tuple[int,
     windows = own.windows
     rings = {key: window - 1 + chunk for key, window in windows.items() if window}
     if own.rows and not rings:
-        raise Error(f"{type(model).__name__} has no sliding window.", "Leave out ring=True.")
+        raise Error(
+            f"{type(model).__name__} has no sliding window.", "Leave out ring=True, or --ring."
+        )
     if own.rows.keys() <= rings.keys() and adapters.has_any_position(model):
         return UNLIMITED, rings
     return max_length, {key: rows for key, rows in rings.items() if rows < max_length}

@@ -54,7 +54,8 @@ def merge(model: nn.Module) -> None:
                 ) from error
         elif layer.merged:
             raise Error(f"The adapter of {name} is merged but disabled.", "Call unmerge_adapter().")
-        model.set_submodule(name, base)
+        # The layer that trains single tokens has a wrapper around it, which goes too.
+        model.set_submodule(name.removesuffix(".token_adapter"), base)
 
 
 def as_state(model: Any) -> list[str]:

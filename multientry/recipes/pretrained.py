@@ -63,7 +63,6 @@ def export_pretrained(
                 raise
             note(f"Pictures could not be exported. {error.cause}")
     program.save(output)
-    beside = hub.save_tokenizer(tokenizer, output)
 
     report("Checking against eager")
     tokens = _test_tokens(model, tokenizer)[:, : min(_CHECKED_TOKENS, examples["capacity"])]
@@ -71,6 +70,7 @@ def export_pretrained(
     with torch.no_grad():
         given = {"input_ids": tokens} if inputs is None else {"decoder_input_ids": tokens}
         expected = model(*inputs or (), **given, use_cache=False).logits[0]
+    beside = hub.save_tokenizer(tokenizer, output, expected.shape[1])
     # The runtime packs a copy of the weights, so the model goes first.
     del model, builder, program
     gc.collect()

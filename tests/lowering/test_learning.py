@@ -404,3 +404,13 @@ def test_a_method_may_leave_inference_mode_to_learn(tmp_path):
         return nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3))
 
     Pair(partial(Adapting, net), tmp_path, rand(5, 4)).learn(rand(5, 4))
+
+
+def test_a_pool_over_a_signal_of_any_length_learns(tmp_path):
+    def net():
+        return nn.Sequential(nn.Conv1d(2, 4, 3), nn.ReLU(), nn.MaxPool1d(3, 2, 1), nn.AvgPool1d(2))
+
+    shapes = ({2: Dim("length", min=20, max=500)},)
+    pair = Pair(partial(Learner, net), tmp_path, rand(3, 2, 40), shapes=shapes)
+    for length in (20, 333, 500):
+        pair.call("learn", rand(3, 2, length))

@@ -6,9 +6,11 @@ import dataclasses
 import enum
 import itertools
 import math
+import operator
 from collections import deque
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -578,3 +580,29 @@ def test_attributes_that_are_kept_on_a_tensor_are_state(tmp_path):
         torch.testing.assert_close(session.step(x), step(eager, x))
     assert multientry.verify(builder, path, sequences=1, length=4)
     assert vars(given.weight) == vars(make().weight)
+
+
+def test_a_run_time_int_finds_keys_of_any_kind():
+    level = enum.IntEnum("Level", ["LOW", "MIDDLE", "HIGH"], start=0)
+    table = dict.fromkeys([*np.array([2, 5]), 3.0, 0.5, math.inf, "4"], 7)
+
+    def step(s, x):
+        s.a += 1
+        key = int(x[:3].argmax())
+        found = table.get(s.a, 0), s.a in table.keys(), {(1, 0): 5}.get((key, 0), 0)  # noqa: SIM118
+        return *found, len({key, 1}), level(key) is level.HIGH
+
+    pair = Twins(module(a=0), step=(step, X))
+    for place in (2, 0, 1, 1, 2, 0):
+        pair.call("step", torch.eye(4)[place])
+
+
+def test_a_number_that_a_library_hashes_works_once_it_has_a_path_for_each_value():
+    def step(s, x, plain):
+        return len(set(map(plain, [int(x.argmax()), 1])))
+
+    with pytest.raises(multientry.Error, match=r"operator\.index"):
+        Twins(module(), step=(lambda s, x: step(s, x, abs), X))
+    pair = Twins(module(), step=(lambda s, x: step(s, x, operator.index), X))
+    for x in torch.eye(4):
+        pair.call("step", x)

@@ -203,3 +203,14 @@ def test_a_model_keeps_its_pictures_with_a_small_cache(tmp_path):
     session = multientry.load(path)
     assert session.state["cache.layers.0.keys"].dtype == torch.int8
     assert session.vision_encoder(torch.zeros(1, 3, 16, 16)).shape[:2] == (1, 4)
+
+
+def test_the_runner_is_right_with_a_tokenizer_that_has_more_tokens_than_the_model(tmp_path):
+    model, larger = tiny("llama", num_hidden_layers=1), letter_tokenizer()
+    larger.add_special_tokens({"additional_special_tokens": ["<extra>"]})
+    model.save_pretrained(tmp_path), larger.save_pretrained(tmp_path)
+    assert len(larger) > model.config.vocab_size
+    assert command("export", tmp_path, "-o", tmp_path / "a.pte", "--max-length", 32).code == 0
+    stock = TextLLMRunner(str(tmp_path / "a.pte"), str(tmp_path / "a.tokenizer.json"))
+    expected = greedy(model, torch.tensor([larger.encode("Hello")]), 8)
+    assert spoken(stock, "Hello", 8) == larger.decode(expected)

@@ -1,5 +1,6 @@
 """What rewritten code calls. Only the exporting thread ever runs such code."""
 
+import enum
 import functools
 import math
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from typing import Any, Protocol
 
 import torch
 
-from multientry.lowering.capture.python import keys, stand_ins
+from multientry.lowering.capture.python import functionals, keys, stand_ins
 from multientry.lowering.capture.python.caches import CACHED_FUNCTION, Caches
 from multientry.lowering.capture.python.lines import is_users_module
 from multientry.lowering.capture.python.rewriting import rewritten
@@ -43,6 +44,7 @@ class Hooks:
     joined = staticmethod(stand_ins.joined)
     shown = staticmethod(stand_ins.shown)
     keyed = staticmethod(keys.keyed)
+    known = staticmethod(keys.known)
 
     def callee(self, function: Any) -> Any:
         """What to call in this function's place."""
@@ -57,6 +59,8 @@ class Hooks:
             return keys.keyed_method(function)
         if kind is MethodType:
             return MethodType(self.callee(function.__func__), function.__self__)
+        if isinstance(function, enum.EnumType):
+            return lambda *args, **kwargs: function(*keys.known(args), **kwargs)
         if kind is functools.partial:
             return kind(self.callee(function.func), *function.args, **function.keywords)
         if kind is CACHED_FUNCTION:
@@ -184,4 +188,7 @@ def stand_in_for_some(function: Any, kind: type, replacement: Callable[..., Any]
 
 
 _OWN: dict[Any, Any] = {torch._check: check, math.pow: _pow, next: _next}
-_STAND_INS = {id(function): own for function, own in (stand_ins.STAND_INS | _OWN).items()}
+_STAND_INS = {
+    id(function): own
+    for function, own in (stand_ins.STAND_INS | functionals.STAND_INS | _OWN).items()
+}

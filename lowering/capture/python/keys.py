@@ -1,5 +1,7 @@
-"""Dicts and sets, used with an int that is known only at run time and so has no hash."""
+"""Dicts, sets and enums, used with an int that is known only at run time and so has no hash."""
 
+import math
+import numbers
 import operator
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable
@@ -7,9 +9,10 @@ from typing import Any
 
 import torch
 
-_KINDS = (dict, set, frozenset, Counter, OrderedDict, defaultdict)
+_KINDS = (dict, set, frozenset, Counter, OrderedDict, defaultdict, type({}.keys()))
 _READS = ("get", "pop", "discard", "remove", "move_to_end", "__contains__", "__delitem__")
 _WRITES = ("add", "setdefault", "__setitem__")
+_NEVER_AN_INT = (str, bytes, tuple, type(None))
 
 
 class _Missing:
@@ -53,13 +56,23 @@ def keyed_method(method: Any) -> Callable[..., Any]:
     return call
 
 
-def _plain(container: Any, key: Any, may_add: bool) -> Any:
-    """Each key that is there gets a path. So does each value of a key that may be added."""
+def known(key: Any) -> Any:
+    """The key with plain numbers in it. Each value that they can have gets a path."""
+    if type(key) is tuple:
+        return tuple(map(known, key))
     if isinstance(key, torch.SymBool):
         return bool(key)
+    return operator.index(key) if isinstance(key, torch.SymInt) else key
+
+
+def _plain(container: Any, key: Any, may_add: bool) -> Any:
+    """An int is compared with each key that is there, so that it needs no bound to be looked up."""
     if not isinstance(key, torch.SymInt):
-        return key
-    for known in container:
-        if isinstance(known, int | float) and key == known:
-            return known
-    return operator.index(key) if may_add else _Missing()
+        return known(key)
+    for other in container:
+        if isinstance(other, numbers.Real):
+            if math.isfinite(other) and other == math.floor(other) and key == math.floor(other):
+                return other
+        elif not isinstance(other, _NEVER_AN_INT):
+            return known(key)
+    return known(key) if may_add else _Missing()

@@ -61,7 +61,13 @@ def _statements(source: str, at: ast.stmt) -> list[Any]:
 
 
 def _may_vary(key: ast.expr) -> bool:
-    return not isinstance(key, ast.Constant | ast.Slice | ast.Tuple)
+    if isinstance(key, ast.Tuple):
+        return any(map(_may_vary, key.elts)) and ast.Slice not in map(type, key.elts)
+    return not isinstance(key, ast.Constant | ast.Slice | ast.Starred)
+
+
+def _as_key(key: Any) -> Any:
+    return _hook("known", key) if key is not None and _may_vary(key) else key
 
 
 class _Calls(ast.NodeTransformer):
@@ -82,6 +88,16 @@ class _Calls(ast.NodeTransformer):
     def visit_Subscript(self, node: ast.Subscript) -> ast.expr:
         self.generic_visit(node)
         node.value = _hook("keyed", node.value) if _may_vary(node.slice) else node.value
+        return node
+
+    def visit_Dict(self, node: ast.Dict) -> ast.expr:
+        self.generic_visit(node)
+        node.keys = list(map(_as_key, node.keys))
+        return node
+
+    def visit_Set(self, node: ast.Set) -> ast.expr:
+        self.generic_visit(node)
+        node.elts = list(map(_as_key, node.elts))
         return node
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.expr:

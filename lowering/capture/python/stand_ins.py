@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from multientry.lowering.capture.python.structure import Lost
 from multientry.lowering.upstream.symbolic import SYMBOLIC, symbolic_math
@@ -134,24 +133,6 @@ def _on_tensors(builtin: Any, function: Any) -> Callable[..., Any]:
     return compute
 
 
-def _batch_norm(x: Tensor, mean: Any, variance: Any, *args: Any, **kwargs: Any) -> Tensor:
-    """The operator takes a fixed momentum, and a layer with `momentum=None` counts its batches."""
-    if len(args) != 5 or mean is None or not isinstance(momentum := args[3], SYMBOLIC):
-        return functional.batch_norm(x, mean, variance, *args, **kwargs)
-    of_batch = mean.clone(), variance.clone()
-    result = functional.batch_norm(x, *of_batch, *args[:3], 1.0, args[4])
-    for running, new in zip((mean, variance), of_batch, strict=True):
-        running.lerp_(new, torch.full((), momentum, dtype=new.dtype))
-    return result
-
-
-def _gaussian_nll_loss(input: Tensor, target: Tensor, var: Any, *args: Any, **kwargs: Any) -> Any:
-    """Raised inside PyTorch, this error would be taken for one that only the tracer has."""
-    if torch.is_tensor(var) and torch.any(var < 0):
-        raise ValueError("var has negative entry/entries")
-    return functional.gaussian_nll_loss(input, target, var, *args, **kwargs)
-
-
 _MATH = {
     **{name: getattr(torch, name) for name in ("isnan", "isinf", "isfinite", "log10", "log1p")},
     **{name: getattr(torch, name) for name in ("expm1", "erf", "erfc", "lgamma", "copysign")},
@@ -166,8 +147,6 @@ STAND_INS: dict[Any, Callable[..., Any]] = {
     max: _extreme(max, torch.sym_max, operator.gt),
     min: _extreme(min, torch.sym_min, operator.lt),
     divmod: _divmod,
-    functional.batch_norm: _batch_norm,
-    functional.gaussian_nll_loss: _gaussian_nll_loss,
     isinstance: lambda value, kinds: isinstance(value, kinds) or isinstance(_example(value), kinds),
     type: _type,
     **{builtin: _text(builtin) for builtin in (str, repr, format)},

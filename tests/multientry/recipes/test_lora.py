@@ -31,6 +31,14 @@ def test_an_adapter_is_merged_also_into_a_tied_head_and_the_model_is_left_alone(
     assert not any("lora" in name for name in session.state)
 
 
+def test_tokens_that_were_trained_beside_an_adapter_are_merged(tmp_path):
+    model = adapted(trainable_token_indices=TOKENS[0, -2:].tolist())
+    for name, weight in model.named_parameters():
+        if "trainable_tokens_delta" in name:
+            torch.nn.init.normal_(weight, std=0.1)
+    assert_last_logits(exported(model, tmp_path).prefill(TOKENS), model, TOKENS)
+
+
 @pytest.fixture(scope="module")
 def swappable(tmp_path_factory):
     return exported(adapted(), tmp_path_factory.mktemp("lora"), lora="state")
