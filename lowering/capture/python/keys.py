@@ -9,7 +9,15 @@ from typing import Any
 
 import torch
 
-_KINDS = (dict, set, frozenset, Counter, OrderedDict, defaultdict, type({}.keys()))
+_KINDS: tuple[type, ...] = (
+    dict,
+    set,
+    frozenset,
+    Counter,
+    OrderedDict,
+    defaultdict,
+    type({0: 0}.keys()),
+)
 _READS = ("get", "pop", "discard", "remove", "move_to_end", "__contains__", "__delitem__")
 _WRITES = ("add", "setdefault", "__setitem__")
 _NEVER_AN_INT = (str, bytes, tuple, type(None))
