@@ -25,6 +25,7 @@ from multientry.lowering.upstream.tracing import (
     below_autograd,
     is_differentiating_transform_active,
     is_functorch_wrapped_tensor,
+    prepare_autograd_threads,
     preserved_versions,
     untraced,
 )
@@ -79,6 +80,7 @@ class Autograd:
             with torch.inference_mode():
                 yield
             return
+        prepare_autograd_threads()
         recorder, tensors = self._recorder, self._attributes.tensors
         real = tuple(x for x in tensors.values() if not x.is_inference())
         with torch.inference_mode(False), preserved_versions(real):

@@ -1,6 +1,7 @@
 """The machinery of torch.export, which offers no public way to trace with other rules."""
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
@@ -57,6 +58,16 @@ def share_hooks(original: torch.Tensor, copy: torch.Tensor) -> None:
     for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
         if (hooks := getattr(original, name)) and getattr(copy, name) is not hooks:
             setattr(copy, name, hooks)
+
+
+def prepare_autograd_threads() -> None:
+    """Has one thread do first what all of autograd's threads do as they start.
+
+    Fake tensors pretend that there are eight GPUs, so the first backward pass starts eight threads.
+    After a fork they race to rebuild PyTorch's thread pool, and a loser aborts the process.
+    """
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(torch.get_num_threads).result()
 
 
 def is_differentiating_transform_active() -> bool:

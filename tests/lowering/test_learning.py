@@ -1,5 +1,7 @@
 """Models that train themselves match eager in every result, weight and optimiser state."""
 
+import subprocess
+import sys
 from functools import partial
 
 import pytest
@@ -414,3 +416,34 @@ def test_a_pool_over_a_signal_of_any_length_learns(tmp_path):
     pair = Pair(partial(Learner, net), tmp_path, rand(3, 2, 40), shapes=shapes)
     for length in (20, 333, 500):
         pair.call("learn", rand(3, 2, length))
+
+
+IN_FORKED_WORKERS = """
+import multiprocessing, torch, multientry
+
+class Net(torch.nn.Linear):
+    def learn(self, x):
+        self(x).sum().backward()
+
+def export(name):
+    builder = multientry.Builder(net := Net(2, 1))
+    builder.method(getattr(net, name), example=(torch.ones(2),))
+    builder.export()
+
+torch.set_num_threads(2)
+# PyTorch sets a thread up on first use, which must not be left to the workers.
+torch.get_num_threads()
+export("forward")
+for _ in range(16):
+    worker = multiprocessing.get_context("fork").Process(target=export, args=["learn"])
+    worker.start()
+    worker.join()
+    print(worker.exitcode)
+"""
+
+
+def test_a_forked_worker_exports_a_method_that_learns():
+    """Autograd's threads start once in a process, and race only now and then."""
+    command = [sys.executable, "-c", IN_FORKED_WORKERS]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert done.stdout.split() == ["0"] * 16, done.stderr
