@@ -21,7 +21,7 @@ from multientry.lowering.ir.sizes import stride_of as plain_stride
 from multientry.lowering.ir.strides import Axis, is_contiguous
 from multientry.lowering.ir.writer import Writer
 from multientry.lowering.upstream.symbolic import original_expression
-from multientry.lowering.upstream.tracing import FakeTensor, FakeTensorMode, untraced
+from multientry.lowering.upstream.tracing import CpuFakeTensorMode, FakeTensor, untraced
 from multientry.state.errors import Error, Refusal
 
 Conversion = Callable[[Writer, Value], Value]
@@ -82,7 +82,7 @@ class Recorder:
         reads_weights: bool,
     ) -> None:
         self.symbols, self.writer, self.sources = symbols, symbols.writer, sources
-        self.fake_mode = FakeTensorMode(shape_env=symbols, allow_fallback_kernels=False)
+        self.fake_mode = CpuFakeTensorMode(shape_env=symbols, allow_fallback_kernels=False)
         self._written, self.assumed_constant = written, assumed_constant
         self._reads_weights = reads_weights
         self.has_autograd = False

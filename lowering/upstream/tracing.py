@@ -22,7 +22,6 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 __all__ = [
     "FakeTensor",
-    "FakeTensorMode",
     "TorchDispatchMode",
     "are_transforms_active",
     "enable_python_dispatcher",
@@ -53,6 +52,15 @@ below_autograd = torch._C._AutoDispatchBelowAutograd
 preserved_versions = torch.autograd.grad_mode._unsafe_preserve_version_counter
 
 
+class CpuFakeTensorMode(FakeTensorMode):
+    """Without a GPU, its base pretends to have eight for the rest of the process.
+
+    Autograd would then start a thread for each, and refuse to run in any process forked later.
+    """
+
+    avoid_device_init = False
+
+
 def share_hooks(original: torch.Tensor, copy: torch.Tensor) -> None:
     """Nothing public lists the hooks that were registered on a tensor."""
     for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
@@ -63,7 +71,7 @@ def share_hooks(original: torch.Tensor, copy: torch.Tensor) -> None:
 def prepare_autograd_threads() -> None:
     """Has one thread do first what all of autograd's threads do as they start.
 
-    Fake tensors pretend that there are eight GPUs, so the first backward pass starts eight threads.
+    The first backward pass starts one for each GPU, even those that torch.export pretended to have.
     After a fork they race to rebuild PyTorch's thread pool, and a loser aborts the process.
     """
     with ThreadPoolExecutor(1) as thread:

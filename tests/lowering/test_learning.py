@@ -433,8 +433,8 @@ def export(name):
 torch.set_num_threads(2)
 # PyTorch sets a thread up on first use, which must not be left to the workers.
 torch.get_num_threads()
-export("forward")
-for _ in range(16):
+{before}
+for _ in range({workers}):
     worker = multiprocessing.get_context("fork").Process(target=export, args=["learn"])
     worker.start()
     worker.join()
@@ -442,8 +442,19 @@ for _ in range(16):
 """
 
 
-def test_a_forked_worker_exports_a_method_that_learns():
-    """Autograd's threads start once in a process, and race only now and then."""
-    command = [sys.executable, "-c", IN_FORKED_WORKERS]
+@pytest.mark.parametrize(
+    ("before", "workers"),
+    [
+        pytest.param('export("learn")', 1, id="after our export"),
+        # Here autograd's threads race, which they lose only now and then.
+        pytest.param(
+            'export("forward"); torch.export.export(Net(2, 1), (torch.ones(2),))',
+            16,
+            id="after torch.export",
+        ),
+    ],
+)
+def test_a_forked_worker_exports_a_method_that_learns(before, workers):
+    command = [sys.executable, "-c", IN_FORKED_WORKERS.format(before=before, workers=workers)]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert done.stdout.split() == ["0"] * 16, done.stderr
+    assert done.stdout.split() == ["0"] * workers, done.stderr
