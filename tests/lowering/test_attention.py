@@ -286,3 +286,19 @@ def test_many_rows_meet_a_long_cache_head_by_head(attend, backend, monkeypatch):
         pair.call("step", *tokens(start, count))
     if attend in (fused, added, filled):
         assert pair.cost("step").copied < 4096
+
+
+def test_a_cache_larger_than_the_processors_matches_eager():
+    """Only such a cache is copied in order before XNNPACK packs it."""
+    capacity = 2**16 + 8
+
+    def step(s, q, p):
+        s.cache[1, :, :, p] = q[:, :2]
+        mask = torch.arange(capacity) <= p[:, None]
+        return F.scaled_dot_product_attention(q, s.cache[1], s.cache[0], mask, enable_gqa=True)
+
+    declared = (step, (torch.ones(1, 4, 1, 32), torch.tensor([0])))
+    pair = Twins(module(cache=torch.randn(2, 1, 2, capacity, 32)), step=declared)
+    for position in (0, 300, capacity - 1):
+        pair.call("step", torch.randn(1, 4, 1, 32), torch.tensor([position]))
+    assert pair.cost("step").copied < 1024

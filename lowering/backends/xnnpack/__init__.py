@@ -13,7 +13,16 @@ from multientry.lowering.backends.xnnpack.blobs import serialize
 from multientry.lowering.backends.xnnpack.rules import write
 from multientry.lowering.backends.xnnpack.static import CLAMPS
 from multientry.lowering.backends.xnnpack.subgraph import Subgraph, Unsupported
-from multientry.lowering.ir.graph import Delegate, Node, Op, Value, is_pointwise, values
+from multientry.lowering.ir.graph import (
+    Delegate,
+    Function,
+    Node,
+    Op,
+    Value,
+    is_pointwise,
+    values,
+    walk,
+)
 from multientry.lowering.ir.sizes import Ranges, equal
 
 aten = torch.ops.aten
@@ -24,11 +33,21 @@ _MOST_ARGUMENTS = 4096
 _FEWEST_ELEMENTS = 256
 # The kernels for arithmetic are vectorised.
 _FEWEST_FOR = dict.fromkeys((aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor), 1024)
+_CPU_CACHE_BYTES = 32 * 2**20
+
+
+def outgrows_cpu_cache(function: Function) -> bool:
+    """Whether a method's weights and state are too large to stay there from call to call."""
+    nodes = list(walk(function.body))
+    read = {value for node in nodes for value in values(node.args)}
+    made = {value for node in nodes for value in values(node.results)}
+    return sum(map(function.ranges.nbytes, read - made)) > _CPU_CACHE_BYTES
 
 
 @frozen(eq=False)
 class Xnnpack:
     ranges: Ranges
+    reads_from_memory: bool
 
     def takes(self, node: Node) -> bool:
         try:
@@ -44,7 +63,8 @@ class Xnnpack:
         if not work or self.ranges.upper(work[0].result.numel) < fewest:
             return nodes
         reads = Counter(value for node in nodes for value in values(node.args))
-        graph = Subgraph(self.ranges, {v for v, count in reads.items() if count == 1} - {*outputs})
+        read_once = {value for value, count in reads.items() if count == 1} - {*outputs}
+        graph = Subgraph(self.ranges, read_once, self.reads_from_memory)
         for node in nodes:
             write(graph, node)
         if len(graph.inputs) + len(outputs) > _MOST_ARGUMENTS:

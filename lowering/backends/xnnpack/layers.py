@@ -62,10 +62,11 @@ def _waits_on_memory(graph: Subgraph, left: Value, right: Value, number: int) ->
     """Whether a few rows meet the filled part of a long cache, straight from memory.
 
     XNNPACK packs it in an order that the processor cannot predict, which is slower than copying
-    it in order first.
+    it in order first. For a model that stays in the processor's own cache, the copy only costs.
     """
     is_few = graph.ranges.at_most(left.shape[-2], _FEW_ROWS) and number not in graph.makers
-    return is_few and not right.is_static and graph.ranges.nbytes(right) >= _LONG_CACHE_BYTES
+    is_long = not right.is_static and graph.ranges.nbytes(right) >= _LONG_CACHE_BYTES
+    return graph.reads_from_memory and is_few and is_long
 
 
 def summed_terms(node: Node | None) -> int:

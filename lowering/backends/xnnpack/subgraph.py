@@ -54,8 +54,10 @@ class Subgraph:
     It may be `narrow`, in 8 bits and either of those layouts, until it is needed in float.
     """
 
-    def __init__(self, ranges: Ranges, read_once: Collection[Value] = ()) -> None:
-        self.ranges, self.read_once = ranges, read_once
+    def __init__(
+        self, ranges: Ranges, read_once: Collection[Value] = (), reads_from_memory: bool = False
+    ) -> None:
+        self.ranges, self.read_once, self.reads_from_memory = ranges, read_once, reads_from_memory
         self.inputs: list[Value] = []
         self.plain: dict[Value, int] = {}
         self.channels_last: dict[Value, int] = {}
