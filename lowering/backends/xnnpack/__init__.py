@@ -13,16 +13,7 @@ from multientry.lowering.backends.xnnpack.blobs import serialize
 from multientry.lowering.backends.xnnpack.rules import write
 from multientry.lowering.backends.xnnpack.static import CLAMPS
 from multientry.lowering.backends.xnnpack.subgraph import Subgraph, Unsupported
-from multientry.lowering.ir.graph import (
-    Delegate,
-    Function,
-    Node,
-    Op,
-    Value,
-    is_pointwise,
-    values,
-    walk,
-)
+from multientry.lowering.ir.graph import Delegate, Function, Node, Op, Value, is_pointwise, values
 from multientry.lowering.ir.sizes import Ranges, equal
 
 aten = torch.ops.aten
@@ -37,11 +28,9 @@ _CPU_CACHE_BYTES = 32 * 2**20
 
 
 def outgrows_cpu_cache(function: Function) -> bool:
-    """Whether a method's weights and state are too large to stay there from call to call."""
-    nodes = list(walk(function.body))
-    read = {value for node in nodes for value in values(node.args)}
-    made = {value for node in nodes for value in values(node.results)}
-    return sum(map(function.ranges.nbytes, read - made)) > _CPU_CACHE_BYTES
+    """Whether a method's arguments, weights and state are too large to stay there between calls."""
+    read = values((*function.body.parameters, *function.body.captures()))
+    return sum(map(function.ranges.nbytes, read)) > _CPU_CACHE_BYTES
 
 
 @frozen(eq=False)

@@ -50,6 +50,8 @@ def need(condition: object) -> None:
 class Subgraph:
     """Gives each tensor a number. `read_once` are the values that only one node needs.
 
+    `reads_from_memory` says that the method is too large for the processor's cache.
+
     A value may be held with its channels last, as convolutions want it, until it is needed plain.
     It may be `narrow`, in 8 bits and either of those layouts, until it is needed in float.
     """
