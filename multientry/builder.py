@@ -1,6 +1,7 @@
 """Declaring a program."""
 
 import inspect
+import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeVar, overload
 
@@ -152,18 +153,27 @@ class Builder:
         *,
         quantize: Literal["int8", "int4"] | None = None,
         calibration: Iterable[Sequence[Any]] | None = None,
+        verify: bool = False,
     ) -> Program:
         """Lowers every method into one program, and audits it.
 
         `backend` is "xnnpack", "portable", or ExecuTorch partitioners. With `state="caller"`,
         methods take their state as extra tensors. `quantize` shrinks the weights. It loses less
         with `calibration`, a sequence of typical calls, each as `(method name, *arguments)`.
+        `verify` compares the program with eager, and raises `Mismatch` if they differ.
         """
         calls = () if calibration is None else calibration_calls(calibration, self._declarations)
         options = Options(backend, state, quantize, calls)
         with progress() as report:
             manifest, parts = lower(self._declarations, options, report)
-        return Program(manifest, parts)
+        program = Program(manifest, parts)
+        if verify:
+            from multientry import verification
+
+            with tempfile.NamedTemporaryFile(suffix=".pte") as file:
+                program.save(file.name)
+                verification.verify(self, file.name)
+        return program
 
     def _add(self, entry_point: EntryPoint) -> None:
         self._declare(entry_points=(*self._declarations.entry_points, entry_point))

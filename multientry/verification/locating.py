@@ -85,7 +85,7 @@ def _locate(builder: Builder, file: Session, tolerance: Tolerance, failure: Dive
     backend = manifest.backend if manifest.backend in _OUR_BACKENDS else "portable"
     quantize: Any = manifest.quantize
     with observing(keep):
-        fresh = loaded(builder.export(backend, manifest.state, quantize=quantize))
+        fresh = loaded(builder.export(backend, manifest.state, quantize=quantize, verify=False))
     stages = list(graphs)[: list(graphs).index("partition")]
     with lent_to_eager(declarations) as attributes:
         eager = Eager(declarations, attributes, fresh._runner.manifest)

@@ -100,7 +100,7 @@ class Prober:
             name="probe",
         )
         with observing(swap):
-            return loaded(builder.export(self.backend)).probe
+            return loaded(builder.export(self.backend, verify=False)).probe
 
 
 def loaded(program: Program) -> Session:

@@ -156,7 +156,7 @@ def exported(model, examples, path, backend, state):
     builder = multientry.Builder(model)
     for name, declaration in examples.items():
         builder.method(getattr(model, name), **declaration)
-    builder.export(backend, state).save(path)
+    builder.export(backend, state, verify=False).save(path)
     return multientry.load(path)
 
 

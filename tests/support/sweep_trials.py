@@ -90,7 +90,7 @@ def _exported(chosen, declare, backend):
         declare(builder, f"sample{number}", sample)
     try:
         with tempfile.TemporaryDirectory() as folder:
-            builder.export(backend).save(Path(folder, "samples.pte"))
+            builder.export(backend, verify=False).save(Path(folder, "samples.pte"))
             session = multientry.load(Path(folder, "samples.pte"))
     except multientry.Error as error:
         if len(chosen) == 1:

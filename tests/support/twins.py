@@ -51,7 +51,7 @@ class Twins:
             function, example, shapes = (*_as_tuple(declared), (), None)[:3]
             builder.method(function, example=example, dynamic_shapes=shapes or None, name=name)
             self.functions[name] = types.MethodType(function, self.eager)
-        self.program = builder.export(backend, state)
+        self.program = builder.export(backend, state, verify=False)
         self._folder = tempfile.TemporaryDirectory()
         self.path = Path(self._folder.name, "model.pte")
         self.program.save(self.path)
