@@ -41,7 +41,10 @@ PROMISED = {
     multientry.Builder: {
         "buffer": "(self, name, initial)",
         "constant": "(self, name, value)",
-        "export": "(self, backend='xnnpack', state='shared', *, quantize=None, calibration=None)",
+        "export": (
+            "(self, backend='xnnpack', state='shared', *, quantize=None, calibration=None, "
+            "verify=False)"
+        ),
         "method": "(self, fn=None, *, example=(), dynamic_shapes=None, name=None)",
         "reset": "(self, name='reset', only=None)",
         "share": "(self, *patterns)",
