@@ -121,7 +121,7 @@ def chat(
     from multientry.sessions.loading import read_manifest
 
     read_manifest(program)
-    from multientry.recipes.chat import converse
+    from multientry.recipes.commands.chat import converse
 
     settings = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
     converse(program, system, max_new_tokens, repetition_penalty=repetition_penalty, **settings)

@@ -1,12 +1,23 @@
 """What every recipe does with its model and its options."""
 
 import copy
+import importlib
 from typing import Any
 
 import torch
 from torch import nn
 
 from multientry.state.errors import Error
+
+
+def require_transformers() -> None:
+    try:
+        importlib.import_module("transformers")
+    except ModuleNotFoundError as error:
+        raise Error(
+            "This recipe needs transformers.",
+            'Install it with: pip install "multientry[transformers]"',
+        ) from error
 
 
 def working_copy(model: nn.Module) -> Any:
@@ -36,7 +47,7 @@ def check_sizes(**sizes: Any) -> None:
             raise Error(f"{name} is {size!r}.", "Pass a whole number, 1 or more.")
 
 
-def varying(example: torch.Tensor, dim: int, longest: int) -> dict[str, Any]:
+def with_dynamic_length(example: torch.Tensor, dim: int, longest: int) -> dict[str, Any]:
     """Arguments of `Builder.method`, for one tensor whose `dim` goes from 1 to `longest`."""
     frames = torch.arange(min(longest, 7)) % example.shape[dim]
     shapes = ({dim: torch.export.Dim("length", min=1, max=longest)},) if longest > 1 else None

@@ -17,7 +17,7 @@ from language_programs import assert_last_logits, greedy, spoken
 from tiny_models import letter_tokenizer, tiny, token_ids
 
 import multientry
-from multientry.recipes.chat import Chat
+from multientry.recipes.commands.chat import Chat
 
 TOKENIZER = letter_tokenizer()
 

@@ -1,10 +1,11 @@
 """The recipe for models that map a signal to a signal.
 
-Every tensor that the model computes is a stream of frames, whose `clocks` say how many frames it
-has for each length of signal. The model runs on trial signals (`trials`) while `recording` notes
-its torch calls. `planning` turns each call into `stages`, which do the same a chunk at a time.
+Every tensor that the model computes is a stream of frames. Each part imports only those below it:
+
+    recipe.py       `streaming`, the way in
+    eager_check.py  comparing the stages with the model
+    plan/           turning each recorded call into stages
+    observe/        recording the torch calls that the model makes
+    runtime/        the stages, which do the model's work a chunk at a time
+    trees.py        finding things among nested arguments
 """
-
-from multientry.recipes.streams.recipe import streaming
-
-__all__ = ["streaming"]

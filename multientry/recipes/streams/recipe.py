@@ -9,11 +9,11 @@ import torch
 from torch import nn
 
 from multientry.builder import Builder
-from multientry.recipes.common import check_sizes, varying, working_copy
-from multientry.recipes.streams.planning import plan
-from multientry.recipes.streams.rehearsal import rehearse
-from multientry.recipes.streams.stream import Stream
-from multientry.recipes.streams.trials import Rejected, TooShort, Trials
+from multientry.recipes.common import check_sizes, with_dynamic_length, working_copy
+from multientry.recipes.streams.eager_check import check_against_eager
+from multientry.recipes.streams.observe.trials import SignalRejected, Trials, TrialTooShort
+from multientry.recipes.streams.plan.planning import plan
+from multientry.recipes.streams.runtime.stream import Stream
 from multientry.state.errors import Error
 
 # In frames. A model that rejects every signal up to the first length is taken to reject all.
@@ -47,7 +47,7 @@ def streaming(
         stream = _streamed(model, example, axis)
     stream.longest = chunk
     builder = Builder(stream)
-    builder.method(stream.step, **varying(example, axis, chunk))
+    builder.method(stream.step, **with_dynamic_length(example, axis, chunk))
     builder.method(stream.flush)
     builder.reset()
     builder.constant("chunk", chunk)
@@ -88,16 +88,17 @@ def _first_layer_input(model: nn.Module) -> tuple[torch.Tensor | None, int]:
 
 def _streamed(model: nn.Module, example: torch.Tensor, axis: int) -> Stream:
     """Tries ever longer signals, until one shows all that the model does."""
-    name, signal_of = type(model).__name__, functools.partial(_trial, example, axis)
+    name = type(model).__name__
+    signal_of = functools.partial(_trial, example, axis)
     error = None
     for length in _trial_lengths(model, example.shape[axis]):
         try:
             trials = Trials(model, signal_of, length)
             stream = plan(trials, axis)
-        except TooShort as short:
+        except TrialTooShort as short:
             error = short.error
             continue
-        except Rejected as rejected:
+        except SignalRejected as rejected:
             error = error or Error(
                 f"{name} does not run on one signal of shape {rejected.shape}: "
                 f"{rejected.__cause__}",
@@ -110,7 +111,7 @@ def _streamed(model: nn.Module, example: torch.Tensor, axis: int) -> Stream:
             raise Error(
                 f"{name} cannot stream: it returns no signal.", "Return the frames it computes."
             )
-        rehearse(model, stream, signal_of, trials)
+        check_against_eager(model, stream, signal_of, trials)
         return stream
     assert error is not None
     raise error

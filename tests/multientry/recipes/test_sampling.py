@@ -8,7 +8,7 @@ from tiny_models import tiny, token_ids
 
 import multientry
 from multientry import recipes
-from multientry.recipes.sampling import Sampler
+from multientry.recipes.generation.sampling import Sampler
 
 PROMPT = token_ids(5)
 SETTINGS = {"temperature": 0.7, "top_k": 20, "top_p": 0.9, "repetition_penalty": 1.3}
