@@ -9,15 +9,15 @@ from attrs import evolve, frozen
 
 from multientry.lowering.audit import audit
 from multientry.lowering.backends import partition
-from multientry.lowering.capture.declarations import (
+from multientry.lowering.capture.assembly.entries import entries
+from multientry.lowering.capture.assembly.join import Entry
+from multientry.lowering.capture.model.attributes import Attributes, borrowed
+from multientry.lowering.capture.model.declarations import (
     Declarations,
 )
-from multientry.lowering.capture.eager_calls import run_calls
-from multientry.lowering.capture.entries import entries
-from multientry.lowering.capture.join import Entry
+from multientry.lowering.capture.model.eager_calls import run_calls
+from multientry.lowering.capture.model.encoders import zeros_in_padded_rows
 from multientry.lowering.capture.program import capture
-from multientry.lowering.capture.python.attributes import Attributes, borrowed
-from multientry.lowering.capture.python.encoders import zeros_in_padded_rows
 from multientry.lowering.emit.container import assemble
 from multientry.lowering.emit.method import emit_method
 from multientry.lowering.emit.segments import Segments

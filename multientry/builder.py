@@ -9,7 +9,8 @@ import attrs
 import torch
 from torch import nn
 
-from multientry.lowering.capture.declarations import (
+from multientry.lowering.capture.model.attributes import borrowed
+from multientry.lowering.capture.model.declarations import (
     BufferDeclaration,
     ConstantDeclaration,
     Declarations,
@@ -17,9 +18,8 @@ from multientry.lowering.capture.declarations import (
     MethodDeclaration,
     ResetDeclaration,
 )
-from multientry.lowering.capture.eager_calls import calibration_calls
-from multientry.lowering.capture.python.attributes import borrowed
-from multientry.lowering.capture.trees import map_leaves
+from multientry.lowering.capture.model.eager_calls import calibration_calls
+from multientry.lowering.capture.model.trees import map_leaves
 from multientry.lowering.ir.options import Options
 from multientry.lowering.pipeline import lower
 from multientry.program import Program

@@ -5,65 +5,25 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
-from attrs import frozen
 
-from multientry.lowering.capture.declarations import (
+from multientry.lowering.capture.assembly.captured import CapturedProgram
+from multientry.lowering.capture.assembly.join import join
+from multientry.lowering.capture.assembly.storage import Storage
+from multientry.lowering.capture.forms.assignments import Untie
+from multientry.lowering.capture.forms.forms import State
+from multientry.lowering.capture.forms.subject import Model
+from multientry.lowering.capture.model.attributes import Attributes
+from multientry.lowering.capture.model.declarations import (
     Declarations,
     MethodDeclaration,
     ResetDeclaration,
     select,
 )
-from multientry.lowering.capture.exploration import Exploration
-from multientry.lowering.capture.join import Entry, join
-from multientry.lowering.capture.method import CapturedMethod
-from multientry.lowering.capture.python.assignments import Untie
-from multientry.lowering.capture.python.attributes import Attributes
-from multientry.lowering.capture.python.forms import State
-from multientry.lowering.capture.python.sharing import check_assignments
-from multientry.lowering.capture.sources import Sources
-from multientry.lowering.capture.storage import Storage
-from multientry.lowering.capture.subject import Model
-from multientry.lowering.capture.trees import check_tensor
+from multientry.lowering.capture.tracing.driver import Exploration
+from multientry.lowering.capture.tracing.method import CapturedMethod
+from multientry.lowering.capture.tracing.sharing import check_assignments
 from multientry.lowering.ir.graph import Value
-from multientry.lowering.ir.sizes import dense_strides
 from multientry.state.errors import Error, Refusal
-from multientry.state.forms import PythonState
-from multientry.state.layout import Buffer
-
-
-@frozen(eq=False)
-class CapturedProgram:
-    """The graphs still see the sources in `state` as constants, which hold the initial values.
-
-    `slots` hold the Python state. `weights` are the model's other tensors, and those outside it
-    that a method reads.
-    """
-
-    entries: dict[str, Entry]
-    sources: Sources
-    written: list[Value]
-    slots: list[Value]
-    weights: list[Value]
-    python: PythonState
-
-    @property
-    def state(self) -> list[Value]:
-        return self.written + self.slots
-
-    def buffers(self) -> tuple[Buffer, ...]:
-        buffers = []
-        for number, source in enumerate(self.written):
-            for name in source.names:
-                tensor, at = self.sources.tensors[name], self.sources.named(name)
-                check_tensor(tensor, f"The buffer {name}")
-                buffers.append(Buffer(name, number, tuple(tensor.shape), at.strides, at.start))
-        for number, slot in enumerate(self.slots, len(self.written)):
-            buffers.append(Buffer(slot.names[0], number, slot.shape, dense_strides(slot.shape), 0))
-        return tuple(buffers)
-
-    def named_weights(self) -> dict[str, Value]:
-        """The source behind each named tensor that is not state."""
-        return {name: source for source in self.weights for name in source.names if name}
 
 
 def capture(

@@ -9,8 +9,8 @@ import torch
 from attrs import frozen
 
 from multientry.builder import Builder
-from multientry.lowering.capture.declarations import Declarations
-from multientry.lowering.capture.python.attributes import Attributes
+from multientry.lowering.capture.model.attributes import Attributes
+from multientry.lowering.capture.model.declarations import Declarations
 from multientry.sessions.arguments import flattener
 from multientry.sessions.session import load
 from multientry.state.errors import Error

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from attrs import field, frozen
 
-from multientry.lowering.capture.trees import map_leaves
+from multientry.lowering.capture.model.trees import map_leaves
 from multientry.sessions.notation import value_text
 from multientry.sessions.tensors import as_tensor, copied
 

@@ -7,7 +7,7 @@ import torch
 from attrs import field, frozen
 from torch import Tensor
 
-from multientry.lowering.capture.trees import children_of
+from multientry.lowering.capture.model.trees import children_of
 from multientry.sessions.notation import value_text
 
 

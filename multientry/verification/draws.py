@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from multientry.lowering.capture.random_operators import SAMPLED, native_dropout, rrelu, sample
-from multientry.lowering.capture.random_stream import (
+from multientry.lowering.capture.random.operators import SAMPLED, native_dropout, rrelu, sample
+from multientry.lowering.capture.random.stream import (
     KEY_STEPS,
     MULTIPLIERS,
     ROUNDS,

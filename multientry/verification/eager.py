@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from multientry.lowering.capture.declarations import (
+from multientry.lowering.capture.branches.merging import assign
+from multientry.lowering.capture.model.attributes import Attributes, borrowed
+from multientry.lowering.capture.model.declarations import (
     ConstantDeclaration,
     Declarations,
     MethodDeclaration,
     select,
 )
-from multientry.lowering.capture.python.attributes import Attributes, borrowed
-from multientry.lowering.capture.python.merging import assign
 from multientry.lowering.upstream.pytrees import pytree
 from multientry.sessions.tensors import fill, same_bytes
 from multientry.state.manifest import RESET_STATE, Manifest

@@ -10,9 +10,9 @@ import torch
 from attrs import frozen
 from torch import Tensor
 
-from multientry.lowering.capture.declarations import Declarations, MethodDeclaration
-from multientry.lowering.capture.eager_calls import Call, run_calls
-from multientry.lowering.capture.python.attributes import Attributes
+from multientry.lowering.capture.model.attributes import Attributes
+from multientry.lowering.capture.model.declarations import Declarations, MethodDeclaration
+from multientry.lowering.capture.model.eager_calls import Call, run_calls
 from multientry.lowering.passes.quantize.watching import watching
 from multientry.lowering.passes.quantize.weights import as_matrix
 from multientry.lowering.upstream.pytrees import pytree

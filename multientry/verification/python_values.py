@@ -6,9 +6,15 @@ from typing import Any
 
 from torch import Tensor
 
-from multientry.lowering.capture.declarations import Declarations, select
-from multientry.lowering.capture.python.attributes import Attributes, Place
-from multientry.lowering.capture.python.structure import Kept, Lost, kept, put_together, take_apart
+from multientry.lowering.capture.model.attributes import Attributes, Place
+from multientry.lowering.capture.model.declarations import Declarations, select
+from multientry.lowering.capture.model.structure import (
+    ConstantLeaf,
+    UnstorableObject,
+    constant_leaf,
+    put_together,
+    take_apart,
+)
 from multientry.state.manifest import Manifest
 
 Copier = Callable[[Mapping[str, Tensor]], dict[str, Tensor]]
@@ -43,9 +49,9 @@ class PythonValues:
         with attributes.keyed_by_originals():
             edits = {p: x for p, x in attributes.edits().items() if self.holds(attributes.name(p))}
 
-        def keep(name: str, value: Any) -> Kept | None:
+        def keep(name: str, value: Any) -> ConstantLeaf | None:
             is_old = id(value) in attributes.met and not isinstance(value, tuple)
-            return kept(value) if is_old or id(value) in fixed else None
+            return constant_leaf(value) if is_old or id(value) in fixed else None
 
         pieces = take_apart((("", value) for value in edits.values()), keep, {})
         tensors = {f".{number}": x for number, (_, x) in enumerate(pieces.tensors)}
@@ -72,7 +78,7 @@ class PythonValues:
         lengths = (
             (n, len(x))
             for n, x in now.items()
-            if isinstance(x, Sized) and not isinstance(x, Tensor | Lost)
+            if isinstance(x, Sized) and not isinstance(x, Tensor | UnstorableObject)
         )
         return any(length > (self._declarations.bound(name) or length) for name, length in lengths)
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from multientry.lowering.capture.python.attributes import Attributes
-from multientry.lowering.capture.python.encoders import zeros_in_padded_rows
+from multientry.lowering.capture.model.attributes import Attributes
+from multientry.lowering.capture.model.encoders import zeros_in_padded_rows
 from multientry.lowering.ir.quantized import rounded_rows
 from multientry.lowering.passes.quantize.rounding import Rounded
 from multientry.lowering.passes.quantize.watching import watching

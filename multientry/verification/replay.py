@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from multientry.lowering.capture.trees import flatten
+from multientry.lowering.capture.model.trees import flatten
 from multientry.sessions.binding import captured_log
 from multientry.sessions.parameters import binder
 from multientry.sessions.session import Session

@@ -12,7 +12,7 @@ from attrs import define
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from multientry.lowering.capture.trees import map_leaves
+from multientry.lowering.capture.model.trees import map_leaves
 from multientry.sessions.parameters import binder
 from multientry.state.signature import Signature
 from multientry.verification.calls import Call

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from multientry.lowering.capture.trees import map_leaves
+from multientry.lowering.capture.model.trees import map_leaves
 from multientry.state.signature import (
     GroupSpec,
     NumberSpec,

@@ -6,9 +6,13 @@ from typing import Any
 
 import attrs
 
-from multientry.lowering.capture.declarations import Declarations, EntryPoint, MethodDeclaration
-from multientry.lowering.capture.python.attributes import Attributes
-from multientry.lowering.capture.random_stream import MANUAL_SEED
+from multientry.lowering.capture.model.attributes import Attributes
+from multientry.lowering.capture.model.declarations import (
+    Declarations,
+    EntryPoint,
+    MethodDeclaration,
+)
+from multientry.lowering.capture.random.stream import MANUAL_SEED
 from multientry.sessions.arguments import flattener
 from multientry.sessions.notation import value_text
 from multientry.state.errors import Error

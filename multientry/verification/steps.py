@@ -8,7 +8,7 @@ import torch
 from attrs import define, evolve, field, frozen
 from torch import Tensor
 
-from multientry.lowering.capture.eager_log import EagerLog
+from multientry.lowering.capture.model.eager_log import EagerLog
 from multientry.lowering.ir.graph import Function, Node, Op, pruned, values, walk
 from multientry.lowering.ir.interpreter import Scope, interpret
 from multientry.sessions.arguments import flattener, mutated_inputs

@@ -10,7 +10,7 @@ from torch import distributions, nn
 from torch.export import Dim
 
 import multientry
-from multientry.lowering.capture.random_stream import COUNTER, SEED
+from multientry.lowering.capture.random.stream import COUNTER, SEED
 from multientry.verification import Mismatch
 from multientry.verification.draws import SameDraws, philox
 

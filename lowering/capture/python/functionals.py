@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from multientry.lowering.capture.rules import recurrent_dropout
 from multientry.lowering.upstream.symbolic import SYMBOLIC
 
 
@@ -41,6 +42,7 @@ def _max_pool1d(input: Tensor, *args: Any, **kwargs: Any) -> Any:
 
 
 STAND_INS: dict[Any, Callable[..., Any]] = {
+    **recurrent_dropout.STAND_INS,
     functional.batch_norm: _batch_norm,
     functional.max_pool1d: _max_pool1d,
     functional.gaussian_nll_loss: _gaussian_nll_loss,

@@ -7,7 +7,7 @@ that passes, and the file checks it.
 import ast
 import functools
 
-from multientry.lowering.capture.python.lines import current_place
+from multientry.lowering.capture.model.lines import current_place
 from multientry.lowering.capture.python.syntax import tree_of
 
 # These ask for several bools, of which not all need to have one answer.

@@ -10,14 +10,14 @@ from typing import Any, Protocol
 
 import torch
 
+from multientry.lowering.capture.model.caches import CACHED_FUNCTION, Caches
+from multientry.lowering.capture.model.lines import is_users_module
 from multientry.lowering.capture.python import functionals, keys, stand_ins
-from multientry.lowering.capture.python.caches import CACHED_FUNCTION, Caches
-from multientry.lowering.capture.python.lines import is_users_module
 from multientry.lowering.capture.python.rewriting import rewritten
 from multientry.lowering.capture.python.sourceless import compares_with_true, scope_without_source
 from multientry.lowering.capture.python.syntax import Region
-from multientry.lowering.capture.recorder import Recorder
-from multientry.lowering.capture.symbols import Symbols
+from multientry.lowering.capture.tensors.recorder import Recorder
+from multientry.lowering.capture.tensors.symbols import Symbols
 from multientry.lowering.upstream.symbolic import SYMBOLIC
 from multientry.lowering.upstream.tracing import CALLS_USERS_CODE, DECORATORS, uncompiled
 from multientry.state.errors import Refusal

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from types import CodeType, FunctionType
 from typing import Any
 
-from multientry.lowering.capture.python.containers import instructions
+from multientry.lowering.capture.model.containers import instructions
 
 
 class _Globals(dict[str, Any]):

@@ -12,9 +12,9 @@ from typing import Any, ClassVar, NoReturn
 import torch
 from torch import Tensor
 
+from multientry.lowering.capture.model.structure import DTYPES, Wrapper, kind_of
 from multientry.lowering.capture.python.hooks import TRACER, stand_in_for_some
-from multientry.lowering.capture.python.structure import DTYPES, Wrapper, kind_of
-from multientry.lowering.capture.recorder import Recorder
+from multientry.lowering.capture.tensors.recorder import Recorder
 from multientry.lowering.ir.sizes import plain, shape_of
 from multientry.state.errors import Refusal
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from multientry.lowering.capture.python.structure import Lost
+from multientry.lowering.capture.model.structure import UnstorableObject
 from multientry.lowering.upstream.symbolic import SYMBOLIC, symbolic_math
 from multientry.lowering.upstream.tracing import FakeTensor
 from multientry.state.errors import Refusal
@@ -57,7 +57,7 @@ def _varies(value: Any) -> bool:
 
 def _example(value: Any) -> Any:
     """A value of the type that eager would see in this one's place."""
-    if isinstance(value, Lost):
+    if isinstance(value, UnstorableObject):
         value.refuse()
     return next((x for kind, x in _EXAMPLES.items() if isinstance(value, kind)), value)
 

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.capture.rules import rule
 from multientry.lowering.capture.rules.elementwise import as_dtype, pointwise, wide
+from multientry.lowering.capture.tensors.recorder import Recorder
 from multientry.lowering.ir.powers import integer_power
 
 aten = torch.ops.aten

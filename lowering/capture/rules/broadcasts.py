@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.fx.experimental.symbolic_shapes import statically_known_true as certain
 
-from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.capture.rules import rule
 from multientry.lowering.capture.rules.views import broadcast_to, require
+from multientry.lowering.capture.tensors.recorder import Recorder
 from multientry.lowering.ir.sizes import equal, plain
 from multientry.lowering.upstream.operators import OpOverload, schema_of
 

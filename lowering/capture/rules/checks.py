@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.capture.rules import rule
 from multientry.lowering.capture.rules.integers import position_count
 from multientry.lowering.capture.rules.views import require
+from multientry.lowering.capture.tensors.recorder import Recorder
 
 aten = torch.ops.aten
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.capture.rules import RULES, Rule, rule
 from multientry.lowering.capture.rules.elementwise import as_dtype
+from multientry.lowering.capture.tensors.recorder import Recorder
 from multientry.lowering.ir.graph import Op, Value
 from multientry.lowering.ir.writer import Writer
 from multientry.lowering.upstream.kernels import call_with, has_kernel

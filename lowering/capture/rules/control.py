@@ -8,7 +8,7 @@ import torch
 from attrs import evolve
 from torch import Tensor
 
-from multientry.lowering.capture.recorder import Memory, Recorder
+from multientry.lowering.capture.tensors.recorder import Memory, Recorder
 from multientry.lowering.ir.graph import Body, Node, Op, Value
 from multientry.lowering.ir.sizes import plain
 from multientry.lowering.upstream.pytrees import pytree

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from multientry.lowering.capture.recorder import Recorder, View
 from multientry.lowering.capture.rules import rule
 from multientry.lowering.capture.rules.views import broadcast_to
+from multientry.lowering.capture.tensors.recorder import Recorder, View
 from multientry.state.errors import Refusal
 
 aten = torch.ops.aten

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.capture.rules import rule
 from multientry.lowering.capture.rules.integers import holds_positions
 from multientry.lowering.capture.rules.operators import record
@@ -17,6 +16,7 @@ from multientry.lowering.capture.rules.reductions import positions
 from multientry.lowering.capture.rules.sorting import starts_a_run
 from multientry.lowering.capture.rules.unchecked import count_up, pick, slices
 from multientry.lowering.capture.rules.views import require
+from multientry.lowering.capture.tensors.recorder import Recorder
 from multientry.lowering.ir.sizes import plain
 from multientry.state.errors import Refusal
 

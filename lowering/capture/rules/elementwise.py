@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true as certain
 
-from multientry.lowering.capture.recorder import Recorder, View
 from multientry.lowering.capture.rules import rule
+from multientry.lowering.capture.tensors.recorder import Recorder, View
 from multientry.lowering.ir.sizes import broadcast, plain, shape_of
 from multientry.lowering.upstream.operators import OpOverload, schema_of
 from multientry.lowering.upstream.operators import is_integer_dtype as is_integer

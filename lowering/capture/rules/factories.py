@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true as certain
 
-from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.capture.rules import rule
 from multientry.lowering.capture.rules.views import require
+from multientry.lowering.capture.tensors.recorder import Recorder
 from multientry.lowering.ir.graph import Value
 from multientry.lowering.ir.sizes import plain, shape_of
 from multientry.lowering.upstream.kernels import by_name, call_with

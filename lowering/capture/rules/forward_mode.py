@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.capture.rules import rule
+from multientry.lowering.capture.tensors.recorder import Recorder
 from multientry.lowering.ir.sizes import equal
 
 aten = torch.ops.aten

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.capture.rules import rule
 from multientry.lowering.capture.rules.elementwise import wide
 from multientry.lowering.capture.rules.operators import record
 from multientry.lowering.capture.rules.unchecked import pick
 from multientry.lowering.capture.rules.views import require
+from multientry.lowering.capture.tensors.recorder import Recorder
 
 aten = torch.ops.aten
 _BILINEAR, _NEAREST, _BICUBIC = range(3)

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.capture.rules import rule
 from multientry.lowering.capture.rules.unchecked import count_up, slices
+from multientry.lowering.capture.tensors.recorder import Recorder
 
 aten = torch.ops.aten
 

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true as certain
 
-from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.capture.rules import RULES, rule
 from multientry.lowering.capture.rules.integers import holds_positions
 from multientry.lowering.capture.rules.views import broadcast_to, describe_dimension, require
+from multientry.lowering.capture.tensors.recorder import Recorder
 from multientry.lowering.ir.graph import Value
 from multientry.lowering.ir.regions import Selection, gather, scatter
 from multientry.lowering.ir.sizes import Number, plain, shape_of

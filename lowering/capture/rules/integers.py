@@ -5,7 +5,7 @@ from typing import Any
 import sympy
 import torch
 
-from multientry.lowering.capture.recorder import Recorder
+from multientry.lowering.capture.tensors.recorder import Recorder
 from multientry.lowering.ir.graph import Op, Value
 from multientry.lowering.ir.sizes import Number, Ranges, plain
 from multientry.lowering.ir.writer import Writer

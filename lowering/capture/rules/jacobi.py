@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.capture.rules import rule
 from multientry.lowering.capture.rules.control import loop
 from multientry.lowering.capture.rules.householder import (
@@ -21,6 +20,7 @@ from multientry.lowering.capture.rules.householder import (
 )
 from multientry.lowering.capture.rules.unchecked import pick, slices
 from multientry.lowering.capture.rules.views import require
+from multientry.lowering.capture.tensors.recorder import Recorder
 
 aten = torch.ops.aten
 _ROUNDING = 2.0**-50

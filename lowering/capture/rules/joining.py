@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true as certain
 
-from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.capture.rules import rule
+from multientry.lowering.capture.tensors.recorder import Recorder
 from multientry.lowering.ir.sizes import shape_of
 from multientry.lowering.upstream.operators import canonicalize_dims
 

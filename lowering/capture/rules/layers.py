@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true as certain
 
-from multientry.lowering.capture.recorder import Recorder, View
 from multientry.lowering.capture.rules import rule
 from multientry.lowering.capture.rules.elementwise import wide
 from multientry.lowering.capture.rules.reductions import centred
 from multientry.lowering.capture.rules.views import require
+from multientry.lowering.capture.tensors.recorder import Recorder, View
 from multientry.lowering.ir.graph import Op, Value
 from multientry.lowering.ir.precision import LONGEST_FLOAT_PRODUCT
 from multientry.lowering.ir.sizes import plain, shape_of

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.capture.rules import rule
 from multientry.lowering.capture.rules.operators import record
 from multientry.lowering.capture.rules.pooling import for_each_dimension
+from multientry.lowering.capture.tensors.recorder import Recorder
 from multientry.lowering.ir.sizes import shape_of
 from multientry.lowering.ir.windows import Window, add_windows, can_slice, cut_windows
 

@@ -6,11 +6,11 @@ import sympy
 import torch
 from torch import Tensor
 
-from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.capture.rules.copies import refuse_smearing
 from multientry.lowering.capture.rules.elementwise import pointwise, wide
 from multientry.lowering.capture.rules.foreach import for_each
 from multientry.lowering.capture.rules.views import require
+from multientry.lowering.capture.tensors.recorder import Recorder
 from multientry.lowering.ir.graph import Op, Value
 from multientry.lowering.ir.sizes import plain, shape_of
 from multientry.lowering.ir.strides import extent

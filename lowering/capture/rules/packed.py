@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.capture.rules import rule
 from multientry.lowering.capture.rules.control import loop
 from multientry.lowering.capture.rules.views import require
+from multientry.lowering.capture.tensors.recorder import Recorder
 from multientry.lowering.ir.graph import Op
 from multientry.state.errors import Refusal
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from multientry.lowering.capture.random_stream import KEY_STEPS, MULTIPLIERS, ROUNDS, WORD
+from multientry.lowering.capture.random.stream import KEY_STEPS, MULTIPLIERS, ROUNDS, WORD
 from multientry.lowering.ir.graph import Value
 from multientry.lowering.ir.sizes import Number
 from multientry.lowering.ir.writer import Writer, constant

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.capture.rules import rule
 from multientry.lowering.capture.rules.elementwise import wide
 from multientry.lowering.capture.rules.operators import record
 from multientry.lowering.capture.rules.unchecked import pick, slices
+from multientry.lowering.capture.tensors.recorder import Recorder
 
 aten = torch.ops.aten
 

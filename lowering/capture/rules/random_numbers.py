@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from multientry.lowering.capture import random_operators
-from multientry.lowering.capture.random_stream import SEED, Shape, Stream
-from multientry.lowering.capture.recorder import Recorder
-from multientry.lowering.capture.reseeding import check_not_reseeded
+from multientry.lowering.capture.random import operators
+from multientry.lowering.capture.random.reseeding import check_not_reseeded
+from multientry.lowering.capture.random.stream import SEED, Shape, Stream
 from multientry.lowering.capture.rules import control, rule, unchecked, views
 from multientry.lowering.capture.rules.philox import philox
+from multientry.lowering.capture.tensors.recorder import Recorder
 from multientry.lowering.ir.sizes import plain, shape_of
 from multientry.lowering.upstream.kernels import by_name
 from multientry.lowering.upstream.operators import OpOverload, name_of
@@ -69,9 +69,7 @@ class _TracedStream(Stream):
 
 def _draw(op: OpOverload, recorder: Recorder, *args: Any) -> Tensor:
     given, name = by_name(op, args), name_of(op)
-    values = random_operators.sample(
-        _TracedStream(recorder, name, given.get("generator")), op, given
-    )
+    values = operators.sample(_TracedStream(recorder, name, given.get("generator")), op, given)
     if "out" in given:
         return aten.clone.out(values, out=given["out"])
     if name.endswith("_"):
@@ -83,7 +81,7 @@ def _draw(op: OpOverload, recorder: Recorder, *args: Any) -> Tensor:
     return values.clone(memory_format=torch.contiguous_format)
 
 
-for _op in random_operators.SAMPLED:
+for _op in operators.SAMPLED:
     rule(_op)(functools.partial(_draw, _op))
 
 
@@ -104,7 +102,7 @@ def native_dropout(recorder: Recorder, x: Tensor, chance: Any, is_training: bool
         return x.clone(), torch.ones_like(x, dtype=torch.bool)
     if chance == 1:
         return x * 0, torch.zeros_like(x, dtype=torch.bool)
-    return random_operators.native_dropout(_TracedStream(recorder, "dropout"), x, chance)
+    return operators.native_dropout(_TracedStream(recorder, "dropout"), x, chance)
 
 
 @rule(aten.rrelu_with_noise.default)
@@ -112,7 +110,7 @@ def rrelu(recorder: Recorder, x: Tensor, noise: Tensor, *options: Any) -> Tensor
     low, high, is_training, generator = options
     if not is_training:
         return torch.nn.functional.leaky_relu(x, (low + high) / 2)
-    return random_operators.rrelu(_TracedStream(recorder, "rrelu", generator), x, noise, low, high)
+    return operators.rrelu(_TracedStream(recorder, "rrelu", generator), x, noise, low, high)
 
 
 @rule(aten.rrelu_with_noise_.default)

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.capture.rules import rule
 from multientry.lowering.capture.rules.control import loop
 from multientry.lowering.capture.rules.views import require
+from multientry.lowering.capture.tensors.recorder import Recorder
 from multientry.lowering.ir.regions import Selection, gather, scatter
 from multientry.lowering.ir.sizes import dense_strides, shape_of
 

@@ -9,8 +9,6 @@ from typing import Any
 
 import torch
 
-from multientry.lowering.capture.python import hooks
-
 
 def _layer_by_layer(function: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     if kwargs:
@@ -33,5 +31,7 @@ def _layer_by_layer(function: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -
     return x.transpose(0, 1) if is_batch_first else x, *map(torch.cat, zip(*lasts, strict=True))
 
 
-for _function in (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu):
-    hooks.stand_in(_function, functools.partial(_layer_by_layer, _function))
+STAND_INS = {
+    function: functools.partial(_layer_by_layer, function)
+    for function in (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
+}

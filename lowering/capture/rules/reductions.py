@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.capture.rules import rule
 from multientry.lowering.capture.rules.elementwise import wide
 from multientry.lowering.capture.rules.operators import record
 from multientry.lowering.capture.rules.views import require
+from multientry.lowering.capture.tensors.recorder import Recorder
 from multientry.lowering.ir.precision import LONGEST_FLOAT_PRODUCT, LONGEST_FLOAT_SUM
 from multientry.lowering.ir.sizes import plain, shape_of
 from multientry.lowering.upstream.operators import canonicalize_dim

@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.fx.experimental.symbolic_shapes import statically_known_true as certain
 
-from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.capture.rules import rule
 from multientry.lowering.capture.rules.views import require
+from multientry.lowering.capture.tensors.recorder import Recorder
 from multientry.lowering.ir.sizes import equal, plain, quotient, shape_of
 from multientry.lowering.ir.strides import is_contiguous, merged
 

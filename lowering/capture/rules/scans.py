@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.capture.rules.control import loop
 from multientry.lowering.capture.rules.recurrent import LONGEST_UNROLLED, frame_at
 from multientry.lowering.capture.rules.reductions import running
+from multientry.lowering.capture.tensors.recorder import Recorder
 from multientry.lowering.ir.regions import gather, scatter
 from multientry.lowering.upstream.pytrees import pytree
 

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.capture.rules import rule
 from multientry.lowering.capture.rules.elementwise import wide
 from multientry.lowering.capture.rules.reductions import positions, running
 from multientry.lowering.capture.rules.unchecked import pick
+from multientry.lowering.capture.tensors.recorder import Recorder
 
 aten = torch.ops.aten
 _COMBINE = {"amax": torch.maximum, "amin": torch.minimum, "prod": torch.mul}

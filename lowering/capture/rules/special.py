@@ -12,8 +12,8 @@ import torch
 from numpy.polynomial import Polynomial
 from torch import Tensor
 
-from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.capture.rules import rule
+from multientry.lowering.capture.tensors.recorder import Recorder
 
 aten = torch.ops.aten
 # The Bernoulli numbers of even index, by that index.

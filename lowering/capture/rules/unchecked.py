@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from multientry.lowering.capture.recorder import Recorder
 from multientry.lowering.capture.rules.control import loop
 from multientry.lowering.capture.rules.operators import record
+from multientry.lowering.capture.tensors.recorder import Recorder
 
 aten = torch.ops.aten
 

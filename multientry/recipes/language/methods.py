@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from multientry.builder import Builder
-from multientry.lowering.capture.declarations import EntryPoint, MethodDeclaration
+from multientry.lowering.capture.model.declarations import EntryPoint, MethodDeclaration
 from multientry.recipes.common import with_dynamic_length
 from multientry.recipes.generation import sampling
 from multientry.recipes.language.decoder import Decoder

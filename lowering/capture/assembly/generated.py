@@ -1,0 +1,107 @@
+"""The methods that nobody wrote: resets, constants, and the test for shared state."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import sympy
+import torch
+
+from multientry.lowering.capture.assembly.captured import CapturedProgram
+from multientry.lowering.capture.assembly.join import Entry
+from multientry.lowering.capture.model.declarations import (
+    ConstantDeclaration,
+    ResetDeclaration,
+    select,
+)
+from multientry.lowering.capture.model.trees import describe, flatten
+from multientry.lowering.ir.constants import raw_bytes
+from multientry.lowering.ir.graph import Body, Function, Op, Value
+from multientry.lowering.ir.layout import MARKER, Layout
+from multientry.lowering.ir.regions import Selection, scatter
+from multientry.lowering.ir.sizes import Ranges
+from multientry.lowering.ir.writer import Writer, constant
+from multientry.lowering.upstream.kernels import ORDINARY_DTYPES
+from multientry.state.errors import Error
+from multientry.state.manifest import READY, RESET_STATE
+from multientry.state.signature import LiteralSpec, NumberSpec, Signature, Spec
+
+
+def reset_state(layout: Layout) -> Entry:
+    writer = Writer(Ranges())
+    for source, value in zip(layout.sources, layout.values, strict=True):
+        writer.node(Op.STORE, [value, _initial(writer, source)])
+    return _entry(RESET_STATE, writer, "generated", "Gives all state its initial values.")
+
+
+def reset(
+    declaration: ResetDeclaration, layout: Layout, captured: CapturedProgram, traced: Entry | None
+) -> Entry:
+    """`traced` resets those variables of the Python state that the declaration selects."""
+    writer = Writer(traced.function.ranges if traced else Ranges())
+    writer.nodes.extend(traced.function.body.nodes if traced else ())
+    chosen = {buffer.name for buffer in layout.buffers if declaration.only is None}
+    names = [name for source in captured.written for name in source.names]
+    for pattern in declaration.only or ():
+        if not select(pattern, known := [*names, *captured.python.variables]):
+            raise Error(
+                f"In {declaration.name}, the pattern {pattern!r} matches no state.",
+                f"Use a dotted name or a glob over these: {', '.join(known[:12]) or 'none'}.",
+            )
+        chosen.update(select(pattern, names))
+    partly = {buffer.block for buffer in layout.buffers if buffer.name not in chosen}
+    finals: dict[int, Value] = {}
+    for buffer in (buffer for buffer in layout.buffers if buffer.name in chosen):
+        final = initial = _initial(writer, layout.sources[buffer.block])
+        if buffer.block in partly:
+            axes = tuple(zip(buffer.shape, buffer.strides, strict=True))
+            part = writer.take(initial, buffer.shape, buffer.strides, buffer.start)
+            before = finals.get(buffer.block, layout.values[buffer.block])
+            final = scatter(writer, before, Selection(axes, buffer.start), part)
+        finals[buffer.block] = final
+    for number, final in finals.items():
+        writer.node(Op.STORE, [layout.values[number], final])
+    which = "all state" if declaration.only is None else ", ".join(declaration.only)
+    return _entry(declaration.name, writer, "reset", f"Restores the initial values of {which}.")
+
+
+def constant_method(declaration: ConstantDeclaration) -> Entry:
+    name, leaves = declaration.name, flatten(declaration.value)
+    results = [constant(x, (name,)) if torch.is_tensor(x) else x for x in leaves if x is not None]
+    spec = describe(declaration.value, name)
+    return _entry(name, Writer(Ranges()), "constant", "Returns a fixed value.", results, spec)
+
+
+def ready(layout: Layout) -> Entry:
+    writer = Writer(Ranges())
+    seen = writer.node(Op.ITEM, [layout.values[-1]], [sympy.Dummy(integer=True)]).result
+    doc = f"Says whether this method sees the state that {RESET_STATE} wrote."
+    return _entry(READY, writer, "generated", doc, [sympy.Eq(seen, MARKER)], NumberSpec("bool"))
+
+
+def _initial(writer: Writer, source: Value) -> Value:
+    """A block's initial value, which takes no room in the file if it is uniform."""
+    assert source.data is not None
+    elements = raw_bytes(source.data).view(source.numel, source.dtype.itemsize)
+    if not elements.any():
+        return writer.full(source.shape, 0, source.dtype)
+    if not torch.equal(elements[1:], elements[:-1]):
+        return source
+    first = source.data.flatten()[0]
+    if source.dtype in ORDINARY_DTYPES:
+        return writer.full(source.shape, first.item(), source.dtype)
+    # No kernel fills the other dtypes, and only complex numbers can be broadcast.
+    return (
+        writer.expand(constant(first, source.names), source.shape) if first.is_complex() else source
+    )
+
+
+def _entry(
+    name: str,
+    writer: Writer,
+    role: str,
+    doc: str,
+    results: Sequence[Any] = (),
+    spec: Spec | None = None,
+) -> Entry:
+    function = Function(name, Body(tuple(writer.nodes), tuple(results)), writer.ranges)
+    return Entry(function, Signature((), spec or LiteralSpec(None)), role, doc)

@@ -1,0 +1,190 @@
+"""Putting a form on the model before a trace, and reading the state that the trace leaves."""
+
+import math
+from collections import deque
+from typing import Any
+
+from attrs import evolve
+from torch import Tensor
+
+from multientry.lowering.capture.forms.forms import Form, Slot, State, Unknown
+from multientry.lowering.capture.forms.subject import Model
+from multientry.lowering.capture.forms.variables import Restart
+from multientry.lowering.capture.model import containers
+from multientry.lowering.capture.model.attributes import Attributes, Holder
+from multientry.lowering.capture.model.structure import (
+    ConstantLeaf,
+    Pieces,
+    constant_leaf,
+    put_together,
+)
+from multientry.lowering.capture.python.stacking import LONGEST_UNSTACKED, as_stack
+from multientry.lowering.capture.tensors.recorder import Memory, Recorder
+from multientry.lowering.ir.evaluate import Cone, constant_cone
+from multientry.lowering.ir.graph import Body, Op, Value, map_values
+from multientry.lowering.ir.sizes import interval, plain, shape_of
+from multientry.state.errors import Error
+
+# A size is first traced up to this, to see whether the code bounds it.
+TRIAL_LENGTH = 2**20
+# A list is traced up to this, and so is a size that Python needs the value of.
+TRIAL_ITEMS = 40
+
+
+class Full(Exception):
+    """A container would grow past its `max_length`."""
+
+
+class Loaded:
+    """Stand-ins for all that a form leaves open. `slots` gives the slot that each value is from."""
+
+    def __init__(self, recorder: Recorder, model: Model, form: Form) -> None:
+        self._recorder, self._model, self.form = recorder, model, form
+        self.slots: dict[Value, Slot] = recorder.slots
+        self._numbers = {unknown: self._number(unknown) for unknown in form.unknowns}
+        self.symbols = {unknown: plain(number) for unknown, number in self._numbers.items()}
+        self.tensors: dict[Slot, Value] = {}
+        for slot in form.example.slots:
+            shape = shape_of(self._numbers.get(size, size) for size in form.shape(slot))
+            self.tensors[slot] = Value(slot.dtype, shape)
+            self.slots[self.tensors[slot]] = slot
+        self._memories: dict[Slot, Memory] = {}
+
+    def install(self) -> None:
+        recorder, state = self._recorder, self.form.example
+        numbers = [self._numbers.get(x, x) for at, x in self.form.numbers.items() if not at.tensor]
+        tensors = {slot: recorder.tensor(value) for slot, value in self.tensors.items()}
+        self._memories = {slot: recorder.view_of(x).memory for slot, x in tensors.items()}
+        values = put_together(state.skeleton, numbers, tensors.values(), self._revived)
+        self._model.variables.assign(state.places, values)
+
+    def state_now(self) -> State:
+        model = self._model
+        self._stack_lists()
+        state = State(tuple(model.variables.places), model.variables.pieces(self._as_constant))
+        self._find_long_lists(state)
+        before = self.form.example.pieces.lengths
+        for name, length in state.pieces.lengths.items():
+            if length > before.get(name, length):
+                self._check_length(name, length)
+        return state
+
+    def memories(self) -> dict[Value, Memory]:
+        return {self._model.token(slot): memory for slot, memory in self._memories.items()}
+
+    def holders(self, state: State) -> dict[Value, Tensor]:
+        pairs = zip(state.slots, state.pieces.tensors, strict=True)
+        return {self._model.token(slot): tensor for slot, (_, tensor) in pairs}
+
+    def numbers_in(self, expression: Any) -> list[str]:
+        """The numbers of state that an expression depends on, or all if there is none."""
+        names = {
+            position.name: self.symbols[x].free_symbols
+            for position, x in self.form.numbers.items()
+            if isinstance(x, Unknown) and not position.tensor
+        }
+        return [
+            n for n, own in names.items() if expression is None or own & expression.free_symbols
+        ]
+
+    def _number(self, unknown: Unknown) -> Any:
+        symbols, stored = self._recorder.symbols, Value(unknown.slot.dtype, ())
+        self.slots[stored] = unknown.slot
+        if unknown.position.tensor:
+            high = self._model.capacities.get(unknown.position.name, TRIAL_LENGTH)
+            size = symbols.run_time_size(unknown.low or 0, max(high, (unknown.low or 0) + 1))
+            symbols.writer.node(Op.ITEM, [stored], [plain(size)])
+            return size
+        number = self._recorder.item(stored)
+        if unknown.low is not None:
+            symbols.var_to_range[plain(number)] = interval(unknown.low, float("inf"))
+        return number
+
+    def _as_constant(self, tensor: Tensor) -> ConstantLeaf | None:
+        """A weight, or a memo that follows from the weights, needs no place in the state."""
+        recorder = self._recorder
+        memory = recorder.view_of(tensor).memory
+        cone = constant_cone(recorder.writer.producers, recorder.read(tensor))
+        is_real = not recorder.holds(tensor)
+        if cone is None or cone.leaves & self._model.written or memory in recorder.origins:
+            return None
+        if not is_real and memory.first in recorder.memories:  # A view could write to the weight.
+            return None
+        recorder.assumed_constant |= cone.leaves
+        body = Body(tuple(cone.nodes), (cone.result,))
+        return (
+            constant_leaf(tensor)
+            if is_real
+            else ConstantLeaf(self._model.fingerprints.of(body, {}), cone)
+        )
+
+    def _revived(self, value: Any) -> Any:
+        if not isinstance(value, Cone):
+            return value
+        renamed: dict[Value, Value] = {}
+        for node in value.nodes:
+            args = map_values(lambda x: renamed.get(x, x), node.args)
+            renamed.update((result, evolve(result)) for result in node.results)
+            results = tuple(renamed[result] for result in node.results)
+            self._recorder.writer.add(evolve(node, args=args, results=results))
+        return self._recorder.tensor(renamed.get(value.result, value.result))
+
+    def _find_long_lists(self, state: State) -> None:
+        def long_lists(pieces: Pieces) -> set[str]:
+            names = (name.rpartition(".") for name, _ in pieces.numbers + pieces.tensors)
+            return {
+                f"{own}.{last}"
+                for own, _, last in names
+                if last.isdecimal() and int(last) >= LONGEST_UNSTACKED
+            }
+
+        model, new = self._model, long_lists(state.pieces) - long_lists(self.form.example.pieces)
+        grown = {name.rpartition(".")[0] for name in new} - model.is_stacked.keys()
+        for name in grown & {name.rpartition(".")[0] for name, _ in self._leaves_before()}:
+            model.is_stacked[name] = (model.bound(name) or math.inf) > LONGEST_UNSTACKED
+            if model.is_stacked[name]:
+                # A stack takes the list's place, so that place is the variable.
+                holders = _lists(model.attributes, name)
+                model.variables.add(holder.place for holder in holders if holder.place)
+                raise Restart
+
+    def _leaves_before(self) -> list[tuple[str, Any]]:
+        return self.form.example.pieces.numbers + self.form.example.pieces.tensors
+
+    def _stack_lists(self) -> None:
+        model = self._model
+        if names := [name for name, is_stacked in model.is_stacked.items() if is_stacked]:
+            now = Attributes(model.module, model.attributes.functions)
+            for holder in (holder for name in names for holder in _lists(now, name)):
+                stack = as_stack(self._recorder, holder.container)
+                if stack is not None and holder.place:
+                    containers.put(holder.place[0].container, holder.place[1], stack)
+
+    def _check_length(self, name: str, length: int) -> None:
+        """A container gets some room to show that the code bounds it, before `max_length` does."""
+        model, bound = self._model, self._model.bound(name)
+        if bound is not None and name in model.endless and length > bound:
+            raise Full(f"{name} would grow past max_length={bound}")
+        if length > max(bound or 0, TRIAL_ITEMS):
+            if bound is None:
+                raise unbounded(name)
+            model.endless.add(name)
+            raise Restart
+
+
+def _lists(attributes: Attributes, name: str) -> list[Holder]:
+    """The list of this name, unless it has a second name or lies in a tuple."""
+    return [
+        holder
+        for holder in attributes.holders
+        if holder.prefix == f"{name}." and type(holder.container) in (list, deque)
+        if attributes.met[id(holder.container)] == 1 and holder.place
+        if not isinstance(holder.place[0].container, tuple)
+    ]
+
+
+def unbounded(name: str) -> Error:
+    return Error(
+        f"{name} grows from call to call, and the code sets it no bound that export can prove.",
+        f"Give it one, as in Builder(model, max_length=64) or max_length={{{name!r}: 64}}.",
+    )

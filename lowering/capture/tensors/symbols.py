@@ -1,0 +1,247 @@
+"""Symbolic sizes and numbers, and what happens when traced code asks about them."""
+
+import math
+import operator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import sympy
+import torch
+from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDependentSymNode, ShapeEnv
+
+from multientry.lowering.capture.model.dimensions import Dimension
+from multientry.lowering.capture.model.interrupts import Interrupt
+from multientry.lowering.capture.model.lines import current_line
+from multientry.lowering.capture.python.guards import guard_answer
+from multientry.lowering.capture.tensors.solver import Fact, Solver
+from multientry.lowering.ir.sizes import Ranges, interval, plain
+from multientry.lowering.ir.writer import Writer
+from multientry.lowering.upstream.symbolic import ConstantSource, evaluate_statically
+from multientry.state import limits
+
+WIDEST_SPLIT = 2**20
+
+
+class SizeBranch(Interrupt):
+    """Python code took a path that holds only for the sizes that satisfy `fact`."""
+
+    def __init__(self, fact: sympy.Basic) -> None:
+        super().__init__()
+        self.fact = fact
+
+
+class BranchOnWeights(Interrupt):
+    """Python code needs a number that export can compute, if its tensors are not state."""
+
+
+class Flag(torch.SymBool):
+    """A bool that counts as 0 or 1 in arithmetic, where PyTorch's own asks for its value."""
+
+    def _count(self, other: Any, operation: Callable[[Any, Any], Any]) -> Any:
+        if torch.is_tensor(other):  # There it stays a bool, which decides the result's dtype.
+            return NotImplemented
+        return operation(*(torch.sym_ite(x, 1, 0) if _is_bool(x) else x for x in (self, other)))
+
+    def __add__(self, other: Any) -> Any:
+        return self._count(other, operator.add)
+
+    def __sub__(self, other: Any) -> Any:
+        return self._count(other, operator.sub)
+
+    def __rsub__(self, other: Any) -> Any:
+        return self._count(other, lambda own, first: first - own)
+
+    def __mul__(self, other: Any) -> Any:
+        return self._count(other, operator.mul)
+
+    def __index__(self) -> int:
+        return int(bool(self))
+
+    __radd__, __rmul__ = __add__, __mul__
+
+
+class Symbols(ShapeEnv):
+    """torch.export assumes that a dynamic size is not 0 or 1, and strips its checks.
+
+    Here every check becomes a node, and a branch is traced both ways.
+    """
+
+    def __init__(self, first_symbol: int, splits: bool) -> None:
+        super().__init__(
+            specialize_zero_one=False,
+            duck_shape=False,
+            prefer_deferred_runtime_asserts_over_guards=True,
+        )
+        self.unbacked_symint_counter = self.unbacked_symfloat_counter = first_symbol
+        self.writer = Writer(Ranges(self.var_to_range))
+        self.solver = Solver(self.writer)
+        self.inside_torch = False
+        # What a check proves in a branch does not hold for the symbols from outside it.
+        self.outer_symbols: frozenset[sympy.Symbol] = frozenset()
+        # What the checks and the branches on the way to this point have shown.
+        self.facts: tuple[Fact, ...] = ()
+        # The sizes of `dynamic_shapes`, and whether a branch on them cuts their range in pieces.
+        self.declared: set[sympy.Symbol] = set()
+        self.splits = splits
+        # Numbers that follow from tensors which, so far, no method writes.
+        self.of_weights: set[sympy.Symbol] = set()
+        self.typical: dict[sympy.Symbol, sympy.Integer] = {}
+        self.paths: Any = None
+        self._message: Any = ""
+
+    def release(self) -> None:
+        """PyTorch keeps this object for ever, so it must let go of the graph and its weights."""
+        self.writer = Writer(self.writer.ranges)
+        self.solver, self.paths = Solver(self.writer), None
+
+    def dynamic_size(self, dimension: Dimension, hint: int, low: int, high: float) -> torch.SymInt:
+        source = ConstantSource(dimension.name)
+        # sympy simplifies `size > 0` to True for a positive symbol, and all traces share this one.
+        positive = True if dimension.low > 0 else None
+        symbol = self.create_symbol(
+            hint, source, DimDynamic.DYNAMIC, positive=positive, do_not_specialize_zero_one=True
+        )
+        self.var_to_range[symbol] = interval(low, high)
+        self.declared.add(symbol)
+        self.typical[symbol] = sympy.Integer(hint)
+        return self.create_symintnode(symbol, hint=hint)  # type: ignore[return-value]
+
+    def run_time_size(self, low: float, high: float, like: Any = None) -> torch.SymInt:
+        """PyTorch's own questions about a size get the answers of a typical value, or of `like`."""
+        size = self.create_unbacked_symint()
+        self.var_to_range[size.node.expr] = interval(low, high)
+        typical = (
+            max(min(7 + 2 * len(self.typical), high), low) if like is None else self._hint(like)
+        )
+        self.typical.update({} if typical is None else {size.node.expr: sympy.Integer(typical)})
+        return size
+
+    def symint(self, number: Any) -> Any:
+        if isinstance(number, int):
+            return number
+        is_declared = number.free_symbols <= self.declared
+        return self.create_symintnode(number, hint=self._hint(number) if is_declared else None)
+
+    @contextmanager
+    def checking(self, message: Any) -> Iterator[None]:
+        """Gives a message to the checks inside. With None, they are left out."""
+        self._message = message
+        try:
+            yield
+        finally:
+            self._message = ""
+
+    def evaluate_sym_node(
+        self, sym_node: Any, size_oblivious: bool = False, fallback_value: bool | None = None
+    ) -> Any:
+        expr = sym_node.expr
+        known = evaluate_statically(self, expr) if expr.free_symbols else expr
+        if known is not None:
+            return known
+        if fallback_value is not None:
+            return fallback_value
+        hint, is_bool = self._hint(expr), sym_node.pytype is bool
+        is_declared = expr.free_symbols <= self.declared
+        if hint is not None:
+            fact = sympy.Eq(expr, hint) if not is_bool else expr if hint else ~expr
+            # PyTorch asks whether sizes are 0, 1 or the same to choose strides and fast paths.
+            if self.inside_torch and _holds_almost_always(fact):
+                return hint
+            if is_declared and self.holds_throughout(fact):
+                return hint
+        truth = guard_answer() if is_bool else None
+        if truth is not None and (truth == hint or not is_declared):
+            return self._guard(expr, truth)
+        if is_declared and self.splits:
+            raise SizeBranch(fact)
+        if expr.free_symbols & self.of_weights:
+            raise BranchOnWeights
+        return self._choose(expr) if is_bool else self._value(expr, sym_node.pytype)
+
+    def _choose(self, condition: Any) -> bool:
+        truth = self.solver.decided(plain(condition), self.facts)
+        if truth is None:
+            truth = self.paths.choose(condition)
+            self.facts += ((condition, truth),)
+        return truth
+
+    def _value(self, expr: sympy.Basic, kind: type) -> int:
+        """Finds the value that Python needs by a binary search, with a path for each."""
+        low, high = self.solver.bounds(expr, self.facts) if kind is int else (0, math.inf)
+        if high - low >= limits.PATHS:
+            self.paths.try_loop()
+            raise GuardOnDataDependentSymNode(expr, f"the value of {expr} is not known")
+        while low < high:
+            middle = (low + high) // 2
+            low, high = (low, middle) if self._choose(expr <= middle) else (middle + 1, high)
+        return low
+
+    def _guard(self, expr: sympy.Basic, truth: bool) -> bool:
+        return self.require(expr if truth else ~expr, "a check failed") == truth
+
+    def holds_throughout(self, fact: sympy.Basic) -> bool:
+        """By trying the sizes, where sympy finds no proof."""
+        symbol, *others = fact.free_symbols
+        low, high = self.writer.ranges.bounds(symbol)
+        if symbol not in self.declared:
+            return self.solver.decided(fact, self.facts) is True
+        is_narrow = not others and high - low < WIDEST_SPLIT
+        return is_narrow and all(holds for *_, holds in outcomes(fact, symbol, low, high))
+
+    def guard_or_defer_runtime_assert(  # type: ignore[override]
+        self, orig_expr: Any, msg: str, fx_node: Any = None
+    ) -> bool:
+        if self._message is None:
+            return True
+        message = self._message() if callable(self._message) else self._message
+        otherwise = "sizes do not fit" if self.inside_torch else "a check failed"
+        return self.require(orig_expr, str(message) or otherwise)
+
+    def require(self, condition: Any, message: str) -> bool:
+        """Adds a check, unless the answer is known. Returns False if it can never pass."""
+        condition = sympy.sympify(plain(condition))
+        known = evaluate_statically(self, condition) if condition.free_symbols else condition
+        if known is not None:
+            return bool(known)
+        if not self.inside_torch:
+            self.writer.line = current_line()
+        self.writer.require(condition, message)
+        self.facts += ((condition, True),)
+        if not condition.free_symbols & self.outer_symbols:
+            super().guard_or_defer_runtime_assert(condition, message)
+        return True
+
+    def _hint(self, expr: sympy.Basic) -> Any:
+        try:
+            return (
+                plain(expr.xreplace(self.typical))
+                if expr.free_symbols <= self.typical.keys()
+                else None
+            )
+        except ZeroDivisionError:
+            return None
+
+
+def outcomes(fact: Any, symbol: Any, low: int, high: int) -> Iterator[tuple[int, int, bool]]:
+    """Spans that cover the range, each with the truth of the fact throughout it."""
+    least, most = Ranges({symbol: interval(low, high)}).bounds(fact)
+    if low == high or least == most:
+        try:
+            yield low, high, plain(fact.xreplace({symbol: sympy.Integer(low)}))
+        except ZeroDivisionError:
+            yield low, high, False
+    else:
+        yield from outcomes(fact, symbol, low, (low + high) // 2)
+        yield from outcomes(fact, symbol, (low + high) // 2 + 1, high)
+
+
+def _is_bool(number: Any) -> bool:
+    return isinstance(number, bool | torch.SymBool)
+
+
+def _holds_almost_always(fact: sympy.Basic) -> bool:
+    fact = fact.to_nnf(simplify=False)
+    if isinstance(fact, sympy.And | sympy.Or):
+        return (all if isinstance(fact, sympy.And) else any)(map(_holds_almost_always, fact.args))
+    return isinstance(fact, sympy.Ne)
