@@ -44,10 +44,9 @@ def _linear(x: Tensor, integers: Tensor, scales: Tensor, bias: Tensor, rounds: b
 
 
 def _convolution(
-    x: Tensor, integers: Tensor, scales: Tensor, bias: Tensor, rounds: bool, *options: object
+    x: Tensor, integers: Tensor, scales: Tensor, bias: Tensor, *options: object
 ) -> Tensor:
     """`integers` is (outputs, inputs of a group, *kernel), even for a transposed convolution."""
-    x = rounded_rows(x, x.dim() - 1) if rounds else x
     weight, (_, _, _, transposed, _, groups) = dequantized(integers, scales), options
     if transposed:
         weight = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
@@ -58,10 +57,10 @@ def _fake_quantize(x: Tensor, scale: float, zero: int) -> Tensor:
     return (((x * (1 / scale)).round() + zero).clamp(-128, 127) - zero) * scale
 
 
-_LAYER = "Tensor x, Tensor integers, Tensor scales, Tensor? bias, bool rounds_inputs"
+_LAYER = "Tensor x, Tensor integers, Tensor scales, Tensor? bias"
 _WINDOW = "int[] stride, int[] padding, int[] dilation, bool transposed, int[] extra, int groups"
 for _schema, _body in (
-    (f"linear({_LAYER})", _linear),
+    (f"linear({_LAYER}, bool rounds_inputs)", _linear),
     (f"convolution({_LAYER}, {_WINDOW})", _convolution),
     ("fake_quantize(Tensor x, float scale, int zero)", _fake_quantize),
 ):

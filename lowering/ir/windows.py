@@ -79,7 +79,7 @@ def cut_windows(writer: Writer, x: Value, windows: Sequence[Window], fill: float
         (w.padding, _lacking(w.covered, size + w.padding, w.padding + 2 * w.stride))
         for w, size in zip(windows, space, strict=True)
     ]
-    x = _padded(writer, x, sides, fill)
+    x = padded(writer, x, sides, fill)
     if not is_sliced:
         of_channel, of_item, *steps, _ = dense_strides(x.shape)
         within = [step * w.dilation for step, w in zip(steps, windows, strict=True)]
@@ -114,12 +114,12 @@ def add_windows(
         inner, slices = math.prod(counts[dim + 1 :]) * last, len(window.offsets)
         rows = outer * window.count
         parts = writer.view(parts, (channels, window.size, rows * inner))
-        parts = _padded(writer, parts, [(0, slices * window.stride - window.size)])
+        parts = padded(writer, parts, [(0, slices * window.stride - window.size)])
         parts = writer.view(parts, (channels, slices, window.stride, rows, inner))
         parts = writer.permute(parts, _SWAP)
         parts = writer.view(parts, (channels, slices, outer, window.count, window.stride * inner))
         shifted = [
-            _padded(writer, writer.narrow(parts, 1, n, 1), [(at, window.offsets[-1] - at)])
+            padded(writer, writer.narrow(parts, 1, n, 1), [(at, window.offsets[-1] - at)])
             for n, at in enumerate(window.offsets)
         ]
         parts = functools.reduce(functools.partial(writer.pointwise, aten.add.Tensor), shifted)
@@ -128,7 +128,7 @@ def add_windows(
         (0, _lacking(w.padding + size, w.covered, w.stride + w.dilation))
         for w, size in zip(windows, space, strict=True)
     ]
-    whole = _padded(writer, whole, sides)
+    whole = padded(writer, whole, sides)
     for dim, (window, size) in enumerate(zip(windows, space, strict=True), 2):
         whole = writer.narrow(whole, dim, window.padding, size)
     return whole
@@ -140,7 +140,7 @@ def _lacking(wanted: Number, given: Number, most: Number) -> Number:
     return max(gap, 0) if isinstance(gap, int) else most
 
 
-def _padded(
+def padded(
     writer: Writer, x: Value, sides: Sequence[tuple[Number, Number]], fill: float = 0
 ) -> Value:
     """`sides` are for the dimensions just before the last."""

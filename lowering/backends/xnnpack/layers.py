@@ -111,8 +111,14 @@ def inverse_norm(graph: Subgraph, node: Node) -> None:
 def _sum(graph: Subgraph, x: Value, count: int, start: Value | None) -> int:
     """The sum of each run of `count` elements, which make up the last dimensions of `x`."""
     kept = next(x.shape[:d] for d in range(len(x.shape))[::-1] if math.prod(x.shape[d:]) == count)
-    ones = graph.weight(_filled((1, count), 1), (1, count), "linear", True)
-    return linear(graph, graph.reshape(graph.read(x), (*kept, count)), ones, start, (*kept, 1))
+    return weighted_rows(graph, graph.reshape(graph.read(x), (*kept, count)), 1, start)
+
+
+def weighted_rows(graph: Subgraph, number: int, factor: float, start: Value | None) -> int:
+    """For each row, `start` and the sum of its elements, each times `factor`."""
+    *kept, count = graph.shape(number)
+    factors = graph.weight(_filled((1, count), factor), (1, count), "linear", True)
+    return linear(graph, number, factors, start, (*kept, 1))
 
 
 def scalar(graph: Subgraph, number: float) -> int:

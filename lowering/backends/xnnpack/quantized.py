@@ -26,7 +26,7 @@ _PACKED: WeakKeyDictionary[Value, tuple[Value, Value]] = WeakKeyDictionary()
 
 def linear(graph: Subgraph, node: Node) -> None:
     x, integers, scales, bias, rounds = node.args
-    number = _rounded(graph, graph.read(x), 1) if rounds else graph.read(x)
+    number = _rounded(graph, graph.read(x)) if rounds else graph.read(x)
     # The kernel for float inputs would multiply the bias by the weights' scales.
     packed, shape = bias if rounds else None, node.result.shape
     is_narrow = rounds and fits_four_bits(integers)
@@ -34,19 +34,19 @@ def linear(graph: Subgraph, node: Node) -> None:
         graph, integers, scales, rounds, packed and digest(packed), is_narrow=is_narrow
     )
     number = layers.linear(graph, number, weight, packed, shape)
+    if rounds:
+        spoilt = _nan_unless_finite(graph, graph.read(x))
+        number = graph.add(xnn.XNNAdd, shape, input1_id=number, input2_id=spoilt)
     if bias is not packed:
         number = graph.add(xnn.XNNAdd, shape, input1_id=number, input2_id=graph.read(bias))
     graph.plain[node.result] = number
 
 
-def convolution(graph: Subgraph, node: Node) -> None:
-    """Only for rounded inputs."""
-    x, integers, scales, bias, _, *options = node.args
-    number = _rounded(graph, graph.read_channels_last(x, len(x.shape)), 3)
-    weight = _weight(graph, _filter(integers), scales, options, bias and digest(bias))
-    output = graph.tensor(with_channels_last(node.result.shape))
-    layers.convolve(graph, number, weight, layers.bias_of(graph, bias), output, options)
-    graph.channels_last[node.result] = output
+def _nan_unless_finite(graph: Subgraph, number: int) -> int:
+    """0 for each row, or NaN if it holds NaN or infinity, which rounding to 8 bits would lose."""
+    return graph.once(
+        (_nan_unless_finite, number), lambda: layers.weighted_rows(graph, number, 0, None)
+    )
 
 
 def fake_quantize(graph: Subgraph, node: Node) -> None:
@@ -70,8 +70,8 @@ def static(graph: Subgraph, node: Node) -> None:
         fields = {"input1_id": numbers[0], "filter_id": weight, "bias_id": bias}
         graph.add(xnn.XNNFullyConnected, shape, output, **fields)
     elif op is CONVOLUTION:
-        weights = _static_weights(graph, _filter(args[1]), *args[2:4], given[0], levels, args[5:])
-        layers.convolve(graph, numbers[0], *weights, output, args[5:])
+        weights = _static_weights(graph, _filter(args[1]), *args[2:4], given[0], levels, args[4:])
+        layers.convolve(graph, numbers[0], *weights, output, args[4:])
     elif op is aten.max_pool2d_with_indices.default:
         fields = pooling.window(graph, *args[:4])
         graph.add(xnn.XNNMaxPooling2d, shape, output, input_id=numbers[0], **fields)
@@ -98,9 +98,9 @@ def _static_weights(
     return weight, graph.weight(whole, whole.shape, "bias", **kind)
 
 
-def _rounded(graph: Subgraph, number: int, dims: int) -> int:
+def _rounded(graph: Subgraph, number: int) -> int:
     shape = graph.shape(number)
-    rounded = graph.tensor(shape, _TYPES.xnn_datatype_qdint8, xnn.PerTokenDynamicQuant(dims))
+    rounded = graph.tensor(shape, _TYPES.xnn_datatype_qdint8, xnn.PerTokenDynamicQuant(1))
     return graph.add(xnn.XNNConvert, shape, rounded, input_id=number)
 
 

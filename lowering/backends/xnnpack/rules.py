@@ -19,7 +19,7 @@ from multientry.lowering.backends.xnnpack.subgraph import (
 )
 from multientry.lowering.ir.graph import Node, Op, Value, values
 from multientry.lowering.ir.precision import LONGEST_FLOAT_PRODUCT
-from multientry.lowering.ir.quantized import CONVOLUTION, FAKE_QUANTIZE, LINEAR
+from multientry.lowering.ir.quantized import FAKE_QUANTIZE, LINEAR
 from multientry.lowering.ir.strides import as_slice
 from multientry.lowering.upstream.kernels import by_name
 
@@ -196,7 +196,6 @@ _RULES: dict[Any, Callable[[Subgraph, Node], None]] = {
     Fused.INVERSE_NORM: layers.inverse_norm,
     Op.MATMUL: layers.matmul,
     LINEAR: quantized.linear,
-    CONVOLUTION: quantized.convolution,
     FAKE_QUANTIZE: quantized.fake_quantize,
     Fused.STATIC: quantized.static,
     Op.TAKE: _take,

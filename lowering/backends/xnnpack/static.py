@@ -38,9 +38,7 @@ def as_static(writer: Writer, node: Node) -> Sequence[Value] | None:
 
 def as_float_convolution(writer: Writer, node: Node) -> Sequence[Value] | None:
     """XNNPACK has no kernel for a quantised filter and inputs that are left in float."""
-    x, integers, scales, bias, rounds, *options = node.args
-    if rounds:
-        return None
+    x, integers, scales, bias, *options = node.args
     weight, (*_, transposed, _, groups) = dequantized(integers.data, scales.data), options
     if transposed:
         weight = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1).contiguous()
@@ -70,7 +68,8 @@ def _levels_of(writer: Writer, value: Value) -> Levels | None:
 
 
 def _fits_layer(_: Writer, node: Node, output: Levels, given: Levels) -> bool:
-    _x, _integers, scales, bias, rounds, *_options = node.args
+    scales, bias = node.args[2:4]
+    rounds = node.op is LINEAR and node.args[4]
     steps = scales.data.flatten() * given.scale
     if rounds or scales.shape[1] > 1 or not 1e-30 < steps.min() <= steps.max() < 255 * output.scale:
         return False

@@ -2,7 +2,7 @@
 
 import enum
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -71,7 +71,7 @@ class Subgraph:
         self.quantization: dict[int, Any] = {}
         # For a slice along one axis: its source, that axis, and its start.
         self._slices: dict[int, tuple[int, int, int]] = {}
-        self._moves: dict[Any, int] = {}
+        self._made: dict[Any, int] = {}
         self._levels: dict[int, Levels] = {}
         self.weights: list[tuple[Value, tuple[Any, ...]]] = []
 
@@ -112,6 +112,12 @@ class Subgraph:
         output = self.tensor(shape) if output is None else output
         self.makers[output] = xnn.XNode(kind(output_id=output, flags=flags, **fields), 0)
         return output
+
+    def once(self, key: Any, make: Callable[[], int]) -> int:
+        """The tensor that `make` gave for this key earlier, or gives now."""
+        if key not in self._made:
+            self._made[key] = make()
+        return self._made[key]
 
     def limit(self, number: int, low: float, high: float) -> None:
         """Makes the node that writes a tensor clamp it."""
@@ -211,12 +217,12 @@ class Subgraph:
         return self._moved(xnn.XNNStaticTranspose, number, shape, num_dims=len(order), perm=order)
 
     def _moved(self, kind: Any, number: int, shape: Shape, **fields: Any) -> int:
-        key = (kind, number, shape, repr(fields))
-        if key not in self._moves:
+        def move() -> int:
             levels = self._levels.get(number)
             output = self.narrow_tensor(shape, levels) if levels else None
-            self._moves[key] = self.add(kind, shape, output, input_id=number, **fields)
-        return self._moves[key]
+            return self.add(kind, shape, output, input_id=number, **fields)
+
+        return self.once((kind, number, shape, repr(fields)), move)
 
     def _channels_last(self, number: int, shape: Shape) -> int:
         moved = self.transpose(self.reshape(number, shape), [0, *range(2, len(shape)), 1])

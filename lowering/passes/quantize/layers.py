@@ -13,11 +13,13 @@ from multientry.lowering.ir.evaluate import constant_cone
 from multientry.lowering.ir.graph import Function, Node, Op, Value, pruned, values, walk
 from multientry.lowering.ir.quantized import CONVOLUTION, LINEAR, fits_four_bits
 from multientry.lowering.ir.sizes import quotient
+from multientry.lowering.ir.windows import can_slice
 from multientry.lowering.ir.writer import Writer, constant, rewrite
 from multientry.lowering.passes.quantize.activations import (
     mark_static_rounding,
     without_dynamic_rounding,
 )
+from multientry.lowering.passes.quantize.convolutions import Filters, by_windows, windows_of
 from multientry.lowering.passes.quantize.given import REMEDY
 from multientry.lowering.passes.quantize.grids import Grids, in_source
 from multientry.lowering.passes.quantize.rotation import BLOCK, hadamard
@@ -192,9 +194,13 @@ def _convolution(writer: Writer, node: Node, rows: Rows) -> Value | None:
     assert weight.integers.data is not None
     filters = weight.integers.data.view(node.result.shape[1], -1, *right.shape[2:])
     packed = bias if bias is not None and constant_cone(writer.producers, bias) else None
-    rounds = weight.rounds_inputs or was_rounded
-    args = (x, constant(filters, weight.integers.names), weight.scales, packed, rounds, *options)
-    result = writer.call(CONVOLUTION, *args, dtype=x.dtype, shape=node.result.shape)
+    integers = constant(filters, weight.integers.names)
+    can_round = not transposed or can_slice(writer, x, windows_of(node))
+    if can_round and (weight.rounds_inputs or was_rounded):
+        result = by_windows(writer, node, x, Filters(integers, weight.scales, groups), packed)
+    else:
+        args = (x, integers, weight.scales, packed, *options)
+        result = writer.call(CONVOLUTION, *args, dtype=x.dtype, shape=node.result.shape)
     if bias is packed:
         return result
     return writer.pointwise(

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from multientry.lowering.ir.evaluate import constant_cone
 from multientry.lowering.ir.graph import Function, Node, Op, Value, walk
+from multientry.lowering.passes.quantize.convolutions import windows_of
 from multientry.lowering.passes.quantize.rounding import GROUP_SIZE
 from multientry.state.reports import Quantization
 
@@ -173,6 +174,8 @@ def _filter_dims(node: Node, tensor: Tensor) -> tuple[int, ...] | str:
         return "XNNPACK has no fast kernel for a depthwise convolution with quantised weights"
     if transposed and any(extra):
         return "XNNPACK takes no transposed convolution with output padding"
+    if transposed and not all(window.is_sliced for window in windows_of(node)):
+        return "its transposed convolution has very long windows, or both strides and dilation"
     if x.shape[1] // groups * math.prod(weight.shape[2:]) < 2 * _FEWEST_INPUTS:
         return "each output has few weights"
     return (0 if transposed else 1, *range(2, tensor.dim()))

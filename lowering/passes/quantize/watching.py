@@ -24,7 +24,10 @@ Watcher = Callable[[Any, Tensor, bool], Tensor]
 
 @contextmanager
 def watching(weights: Mapping[Any, Tensor], watcher: Watcher) -> Iterator[None]:
-    """Calls `watcher(key, input, is_convolution)`, which returns the input to use."""
+    """Calls `watcher(key, input, is_convolution)`, which returns the input to use.
+
+    The input of a convolution is a matrix with the rows that the file would round.
+    """
     # Under any function mode, attention layers leave the fused kernels that hide their products.
     with BaseTorchFunctionMode(), _Layers(weights, watcher):
         yield
@@ -41,8 +44,8 @@ class _Layers(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args = list(args)
         if op is aten.convolution.default and (key := self._key(args[1])) is not None:
-            args[0] = self._watcher(key, args[0], True)
-        elif (at := _PRODUCTS.get(op)) is not None:
+            return _convolved(lambda rows: self._watcher(key, rows, True), *args)
+        if (at := _PRODUCTS.get(op)) is not None:
             if (key := self._key(args[at + 1])) is not None:
                 args[at] = self._watcher(key, args[at], False)
             elif op is aten.bmm.default and (key := self._key(args[at])) is not None:
@@ -58,6 +61,29 @@ class _Layers(TorchDispatchMode):
         if self._copy is not None and _memory(self._copy[0]) == _memory(tensor):
             return self._copy[1]
         return self._keys.get(_memory(tensor))
+
+
+def _convolved(
+    see: Callable[[Tensor], Tensor], x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any
+) -> Tensor:
+    """A convolution of the rows that `see` returns: each group's windows, or its positions."""
+    stride, padding, dilation, transposed, _, groups = options
+    rank = x.dim() - 2
+    if transposed:
+        rows = x.unflatten(1, (groups, -1)).movedim(2, -1)
+        x = see(rows.flatten(0, -2)).view(rows.shape).movedim(-1, 2).flatten(1, 2)
+        return aten.convolution(x, weight, bias, *options)
+    stride, padding, dilation = ((list(each) * rank)[:rank] for each in (stride, padding, dilation))
+    x = torch.nn.functional.pad(x, [side for side in reversed(padding) for _ in range(2)])
+    for dim, (size, step, gap) in enumerate(
+        zip(weight.shape[2:], stride, dilation, strict=True), 2
+    ):
+        x = x.unfold(dim, (size - 1) * gap + 1, step)[..., ::gap]
+    rows = x.unflatten(1, (groups, -1)).movedim(2, rank + 2).flatten(rank + 2)
+    rows = see(rows.flatten(0, -2)).reshape(rows.shape)
+    filters = weight.flatten(1).unflatten(0, (groups, -1))
+    result = torch.einsum("bg...k,gok->bgo...", rows, filters).flatten(1, 2).contiguous()
+    return result if bias is None else result + bias.view(-1, *[1] * rank)
 
 
 def _memory(tensor: Tensor) -> int:
