@@ -217,7 +217,7 @@ class Merger:
         """A number or a tensor, as `like` is, which in eager may be any of `origins`."""
         if kind_of(like):
             self.doubts.add(Exception)
-            return self.recorder.item(value)
+            return self.recorder.scalars.item(value)
         tensor = self.recorder.tensor(value)
         self.recorder.origins[self.recorder.view_of(tensor).memory] = origins
         self.doubts.add(StaleMemory)

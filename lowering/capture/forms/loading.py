@@ -95,7 +95,7 @@ class Loaded:
             size = symbols.run_time_size(unknown.low or 0, max(high, (unknown.low or 0) + 1))
             symbols.writer.node(Op.ITEM, [stored], [plain(size)])
             return size
-        number = self._recorder.item(stored)
+        number = self._recorder.scalars.item(stored)
         if unknown.low is not None:
             symbols.var_to_range[plain(number)] = interval(unknown.low, float("inf"))
         return number
@@ -110,7 +110,7 @@ class Loaded:
             return None
         if not is_real and memory.first in recorder.memories:  # A view could write to the weight.
             return None
-        recorder.assumed_constant |= cone.leaves
+        self._model.assumed_constant |= cone.leaves
         body = Body(tuple(cone.nodes), (cone.result,))
         return (
             constant_leaf(tensor)

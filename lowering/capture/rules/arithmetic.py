@@ -25,7 +25,9 @@ def _promoted(left: Any, right: Any) -> tuple[Tensor, Tensor, torch.dtype]:
 
 
 def _kernel(recorder: Recorder, op: Any, left: Tensor, right: Tensor) -> Tensor:
-    return pointwise(recorder, op, [left, right], recorder.fake_call(aten.mul.Tensor, left, right))
+    return pointwise(
+        recorder, op, [left, right], recorder.shapes.of_call(aten.mul.Tensor, left, right)
+    )
 
 
 @rule(aten.floor_divide.default, aten.floor_divide.Scalar)

@@ -20,9 +20,9 @@ aten = torch.ops.aten
 def item(recorder: Recorder, x: Tensor) -> Any:
     """A position, such as an `argmax`, has bounds that let it index a list."""
     value = recorder.read(x)
-    number, count = recorder.item(value), position_count(recorder.writer, value)
+    number, count = recorder.scalars.item(value), position_count(recorder.writer, value)
     if isinstance(number, torch.SymInt) and isinstance(count, int) and count > 1:
-        return recorder.let(number, 0, count - 1)
+        return recorder.scalars.let(number, 0, count - 1)
     return number
 
 

@@ -56,7 +56,7 @@ def complex_rule(op: Any) -> Rule | None:
 
 
 def _refuse(op: Any, recorder: Recorder, *_args: Any) -> None:
-    raise recorder.no_kernel(op, " on complex numbers")
+    raise recorder.decompositions.no_kernel(op, " on complex numbers")
 
 
 def _pairs(writer: Writer, z: Value) -> Value:

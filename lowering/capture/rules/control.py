@@ -41,7 +41,7 @@ def _value(recorder: Recorder, leaf: Any) -> Value:
 
 
 def _leaf(recorder: Recorder, value: Value, like: Any) -> Any:
-    return recorder.tensor(value) if isinstance(like, Tensor) else recorder.item(value)
+    return recorder.tensor(value) if isinstance(like, Tensor) else recorder.scalars.item(value)
 
 
 def _flag(recorder: Recorder, condition: Any) -> Value:

@@ -29,9 +29,9 @@ def convolution(recorder: Recorder, x: Tensor, weight: Tensor, bias: Any, *optio
     if rank == 3:
         return _convolve_volumes(x, weight, bias, *options)
     if all(isinstance(size, int) for size in (*x.shape, *weight.shape, *padding)):
-        like = recorder.fake_call(aten.convolution.default, x, weight, bias, *options)
+        like = recorder.shapes.of_call(aten.convolution.default, x, weight, bias, *options)
     else:  # PyTorch would branch on the sizes, to choose among its own kernels.
-        like = recorder.blank(x.dtype, _convolved_shape(recorder, x, weight, options))
+        like = recorder.shapes.blank(x.dtype, _convolved_shape(recorder, x, weight, options))
     operands = [None if t is None else read_wide(recorder, t) for t in (x, weight, bias)]
     result = recorder.writer.call(
         aten.convolution.default, *operands, *options, dtype=wide(x.dtype), shape=like.shape

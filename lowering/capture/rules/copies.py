@@ -64,13 +64,13 @@ def fill_(recorder: Recorder, x: Tensor, fill: Any = 0) -> Tensor:
 
 @rule(aten.clone.default)
 def clone(recorder: Recorder, x: Tensor, memory_format: Any) -> Tensor:
-    like = recorder.fake_call(aten.clone.default, x, memory_format=memory_format)
+    like = recorder.shapes.of_call(aten.clone.default, x, memory_format=memory_format)
     return recorder.tensor(recorder.read(x), like)
 
 
 @rule(aten._to_copy.default)
 def to_copy(recorder: Recorder, x: Tensor, dtype: Any, *options: Any) -> Tensor:
-    like = recorder.fake_call(aten._to_copy.default, x, dtype=dtype, memory_format=options[-1])
+    like = recorder.shapes.of_call(aten._to_copy.default, x, dtype=dtype, memory_format=options[-1])
     value = recorder.read(x)
     if like.dtype == torch.uint8 and x.is_floating_point():
         # Eager wraps a negative number on every processor, and the kernel gives 0 on Arm.

@@ -38,7 +38,7 @@ def bincount(recorder: Recorder, x: Tensor, weights: Tensor | None, least: Any) 
             message = f"bincount needs more than {most} bins. Export it with a greater minlength"
             require(recorder, needed <= most, message)
             low = ranges.bounds(least)[0]
-            size = most if low == most else recorder.let(size, low, most)
+            size = most if low == most else recorder.scalars.let(size, low, most)
     if weights is None:
         weights = torch.ones_like(x)
     elif weights.dtype != torch.float32:

@@ -67,7 +67,7 @@ def _unexpanded(view: View) -> View:
 def _add_scaled(op: OpOverload, recorder: Recorder, x: Tensor, other: Any, alpha: Any) -> Tensor:
     """Delegates take no `alpha`, and the decomposition would come back to this operator."""
     args = [x, other if certain(alpha == 1) else other * alpha]
-    return pointwise(recorder, op, args, recorder.usual_result(op, *args))
+    return pointwise(recorder, op, args, recorder.shapes.of_repeated_call(op, *args))
 
 
 for _op in (aten.add, aten.sub):
@@ -79,7 +79,10 @@ def absolute(recorder: Recorder, x: Tensor) -> Any:
     """The kernel leaves -0.0 as it is, so that `1 / x.abs()` would be -inf."""
     if not x.is_floating_point():
         return NotImplemented
-    return pointwise(recorder, aten.abs.default, [x], recorder.fake_call(aten.abs.default, x)) + 0.0
+    return (
+        pointwise(recorder, aten.abs.default, [x], recorder.shapes.of_call(aten.abs.default, x))
+        + 0.0
+    )
 
 
 @rule(aten.remainder.Tensor, aten.remainder.Scalar, aten.remainder.Scalar_Tensor)
@@ -88,7 +91,7 @@ def remainder(recorder: Recorder, x: Any, divisor: Any) -> Tensor:
     dtype = torch.result_type(x, divisor)
     is_positive = not isinstance(divisor, Tensor) and certain(divisor > 0)
     x, divisor = as_dtype(x, dtype), as_dtype(divisor, dtype)
-    like = recorder.fake_call(aten.mul.Tensor, x, divisor)
+    like = recorder.shapes.of_call(aten.mul.Tensor, x, divisor)
     if dtype.is_floating_point:
         rest = pointwise(recorder, aten.fmod.Tensor, [x, divisor], like)
     else:

@@ -18,6 +18,7 @@ from multientry.lowering.ir.graph import Value
 from multientry.lowering.ir.sizes import plain, shape_of
 from multientry.lowering.upstream.kernels import by_name, call_with
 from multientry.lowering.upstream.operators import OpOverload
+from multientry.lowering.upstream.tracing import untraced
 
 aten = torch.ops.aten
 
@@ -27,7 +28,7 @@ def _filler(op: OpOverload, fill: Any) -> None:
 
     @rule(op)
     def factory(recorder: Recorder, *args: Any) -> Tensor:
-        like = call_with(op, args, functools.partial(recorder.fake_call, op))
+        like = call_with(op, args, functools.partial(recorder.shapes.of_call, op))
         number = by_name(op, args).get(fill, fill)
         return recorder.tensor(_full(recorder, like, plain(number)), like)
 
@@ -38,7 +39,8 @@ def _full(recorder: Recorder, like: Tensor, number: Any) -> Value:
         return writer.expand(writer.scalar(number, like.dtype), shape)
     if isinstance(number, int | float) and not like.dtype.is_complex:
         # The kernel refuses a number that eager rounds, wraps or overflows.
-        number = recorder.number_in(number, like.dtype)
+        with untraced():
+            number = torch.full((), number, dtype=like.dtype).item()
     return writer.full(shape, number, like.dtype)
 
 

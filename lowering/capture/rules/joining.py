@@ -17,7 +17,7 @@ aten = torch.ops.aten
 @rule(aten.cat.default)
 def cat(recorder: Recorder, tensors: list[Tensor], dim: int) -> Tensor:
     """The kernel does not promote dtypes as eager does, and empty parts can be left out."""
-    like = recorder.fake_call(aten.cat.default, tensors, dim)
+    like = recorder.shapes.of_call(aten.cat.default, tensors, dim)
     writer, dim = recorder.writer, dim % like.dim()
     parts = tuple(
         writer.cast(recorder.read(x), like.dtype)

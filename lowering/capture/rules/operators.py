@@ -65,10 +65,10 @@ def record(recorder: Recorder, op: OpOverload, args: tuple[Any, ...], kwargs: An
     is_usable = has_kernel(op) and op not in _DECOMPOSED
     is_usable &= op not in _FLOAT_KERNELS or wide(args[0].dtype) == torch.float
     if is_composite(op) and not is_usable:
-        with recorder.decomposing(op):
+        with recorder.decompositions.of(op):
             return op.decompose(*args, **kwargs)
     if op.name().startswith(_WRITTEN_IN_PYTHON):
-        with recorder.decomposing(op):
+        with recorder.decompositions.of(op):
             return call_python_kernel(op, *args, **kwargs)
     if is_custom(op):
         return _custom(recorder, op, args, kwargs)
@@ -88,20 +88,22 @@ def record(recorder: Recorder, op: OpOverload, args: tuple[Any, ...], kwargs: An
     if is_usable:
         given = positional(op, args, kwargs)
         if torch.Tag.pointwise in op.tags:
-            return pointwise(recorder, op, given, recorder.usual_result(op, *args, **kwargs))
-        return _kernel(recorder, op, given, recorder.fake_call(op, *args, **kwargs))
+            return pointwise(
+                recorder, op, given, recorder.shapes.of_repeated_call(op, *args, **kwargs)
+            )
+        return _kernel(recorder, op, given, recorder.shapes.of_call(op, *args, **kwargs))
     return _decomposed(recorder, op, args, kwargs)
 
 
 def _decomposed(recorder: Recorder, op: OpOverload, args: tuple[Any, ...], kwargs: Any) -> Any:
     # A primitive's body is the operator that it stands for, which may be where it came from.
     body = getattr(op, "impl_aten", None) or decomposition_table.get(op)
-    if body is None or recorder.is_circular(op):
+    if body is None or recorder.decompositions.is_circular(op):
         return _from_constants(recorder, op, args, kwargs)
-    with recorder.decomposing(op):
+    with recorder.decompositions.of(op):
         result = body(*args, **kwargs)
     if result is NotImplemented:
-        raise recorder.no_kernel(op)
+        raise recorder.decompositions.no_kernel(op)
     return result
 
 
@@ -109,17 +111,19 @@ def _from_constants(recorder: Recorder, op: OpOverload, args: tuple[Any, ...], k
     """A window or a table that follows from constants alone needs no kernel."""
 
     def real(leaf: Any) -> Any:
-        known = recorder.known(recorder.read(leaf)) if isinstance(leaf, Tensor) else plain(leaf)
+        known = (
+            recorder.scalars.known(recorder.read(leaf)) if isinstance(leaf, Tensor) else plain(leaf)
+        )
         is_unknown = isinstance(known, sympy.Basic) or (known is None and leaf is not None)
         if schema_of(op).is_mutable or is_unknown:
-            raise recorder.no_kernel(op)
+            raise recorder.decompositions.no_kernel(op)
         return known
 
     args, kwargs = pytree.tree_map(real, (args, kwargs))
     with untraced():
         results = op(*args, **kwargs)
         if any(x.is_quantized for x in pytree.tree_leaves(results) if isinstance(x, Tensor)):
-            raise recorder.no_kernel(op)
+            raise recorder.decompositions.no_kernel(op)
         stored = pytree.tree_map_only(Tensor, lambda x: constant(x.contiguous()), results)
     return pytree.tree_map_only(Value, recorder.tensor, stored)
 
@@ -127,11 +131,11 @@ def _from_constants(recorder: Recorder, op: OpOverload, args: tuple[Any, ...], k
 def _view(recorder: Recorder, op: OpOverload, args: tuple[Any, ...], kwargs: Any) -> Any:
     def place(view: Tensor) -> Tensor:
         if view.dtype != args[0].dtype or view.is_conj() or view.is_neg():
-            raise recorder.no_kernel(op)
+            raise recorder.decompositions.no_kernel(op)
         shift = view.storage_offset() - args[0].storage_offset()
         return recorder.alias(args[0], view.shape, view.stride(), shift)
 
-    return pytree.tree_map(place, recorder.usual_result(op, *args, **kwargs))
+    return pytree.tree_map(place, recorder.shapes.of_repeated_call(op, *args, **kwargs))
 
 
 def _change_view(recorder: Recorder, op: OpOverload, args: tuple[Any, ...], kwargs: Any) -> Tensor:
@@ -143,8 +147,8 @@ def _change_view(recorder: Recorder, op: OpOverload, args: tuple[Any, ...], kwar
 
 
 def _move(recorder: Recorder, x: Tensor, to: Tensor) -> Tensor:
-    with untraced(), recorder.fake_mode:
-        aten.set_.source_Tensor(x, recorder.blank(to.dtype, to.shape, to.stride()))
+    with untraced(), recorder.shapes.mode:
+        aten.set_.source_Tensor(x, recorder.shapes.blank(to.dtype, to.shape, to.stride()))
     # A tensor of the model keeps its new shape after the call, as if it had been assigned.
     for key, (real, fake) in recorder.fakes.items():
         if fake is x:
@@ -264,7 +268,7 @@ def _custom(recorder: Recorder, op: OpOverload, args: tuple[Any, ...], kwargs: A
             raise Refusal(
                 f"has {op} write to memory that it also gets as another argument.", "Clone one."
             )
-    like = recorder.fake_call(op, *args, **kwargs)
+    like = recorder.shapes.of_call(op, *args, **kwargs)
     made = [x for x in pytree.tree_leaves(like) if x is not None and all(x is not g for g in given)]
     if not all(map(torch.is_tensor, made)) or op.is_view:
         raise Refusal(

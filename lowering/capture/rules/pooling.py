@@ -52,7 +52,7 @@ def _largest(recorder: Recorder, x: Tensor, windows: Sequence[Tensor]) -> tuple[
 
 
 def _max_pool(op: Any, rank: int, recorder: Recorder, x: Tensor, *options: Any) -> Any:
-    like, _ = recorder.fake_call(op, x, *options)
+    like, _ = recorder.shapes.of_call(op, x, *options)
     windows = []
     for size, count, kernel, stride, padding, dilation in zip(
         x.shape[-rank:], like.shape[-rank:], *_each(rank, *options[:4]), strict=True

@@ -36,7 +36,7 @@ def _piece(count: Any) -> int | None:
 
 def _total(op: Any, recorder: Recorder, x: Tensor, dims: Any, keep: bool, dtype: Any) -> Any:
     """Adds a long sum up in two rounds, which a delegate can take, or else in float64."""
-    like = recorder.fake_call(op, x, dims, keep, dtype=dtype)
+    like = recorder.shapes.of_call(op, x, dims, keep, dtype=dtype)
     if x.dim() == 0:
         return NotImplemented
     writer, dims = recorder.writer, _reduced_dims(x, dims)

@@ -63,9 +63,9 @@ def slice_(recorder: Recorder, x: Tensor, dim: int, start: Any, end: Any, step: 
         low, longest = span_bounds(ranges, plain(start), plain(end))
         longest = min(longest, ranges.upper(size)) if low >= 0 else ranges.upper(size)
         if plain(span) != plain(end - start) or ranges.upper(span) > longest:
-            span = recorder.let(span, 0, longest)
+            span = recorder.scalars.let(span, 0, longest)
     if has_free_unbacked_symbols(first) and plain(first) != plain(start):
-        first = recorder.let(first, 0, ranges.upper(size))
+        first = recorder.scalars.let(first, 0, ranges.upper(size))
     return _window(recorder, x, dim, first, (span + step - 1) // step, step)
 
 
@@ -77,7 +77,9 @@ def select(recorder: Recorder, x: Tensor, dim: int, index: Any) -> Tensor:
     require(recorder, index >= -size, message)
     require(recorder, index < size, message)
     if not certain(index >= 0):
-        index = recorder.let(_from_the_end(index, size), 0, recorder.writer.ranges.upper(size))
+        index = recorder.scalars.let(
+            _from_the_end(index, size), 0, recorder.writer.ranges.upper(size)
+        )
     sizes, strides = list(x.shape), list(x.stride())
     del sizes[dim]
     shift = index * strides.pop(dim)
@@ -95,7 +97,7 @@ def narrow(recorder: Recorder, x: Tensor, dim: int, start: Any, length: Any) -> 
     first = _from_the_end(start, size)
     require(recorder, first + length <= size, message)
     if not certain(start >= 0):
-        first = recorder.let(first, 0, recorder.writer.ranges.upper(size))
+        first = recorder.scalars.let(first, 0, recorder.writer.ranges.upper(size))
     return _window(recorder, x, dim, first, length, 1)
 
 
@@ -165,7 +167,7 @@ def broadcast_to(recorder: Recorder, x: Tensor, shape: Any) -> Tensor:
         strides[dim] = x.stride(dim)
         if not certain(own == size) and not certain(own != 1):
             require(recorder, (own == size) | (own == 1), message)
-            strides[dim] *= recorder.let(torch.sym_min(torch.sym_max(own - 1, 0), 1), 0, 1)
+            strides[dim] *= recorder.scalars.let(torch.sym_min(torch.sym_max(own - 1, 0), 1), 0, 1)
         else:
             require(recorder, own == size, message)
     return recorder.alias(x, shape, strides)

@@ -68,7 +68,7 @@ class Autograd:
     ) -> None:
         self._recorder, self._learning, self._method = recorder, learning, method
         self._attributes = attributes
-        self.is_on = recorder.has_autograd = method in learning.grad_modes
+        self.is_on = recorder.shapes.has_autograd = method in learning.grad_modes
         # Counts the calls that add to the graph or run it.
         self._steps = 0
 

@@ -218,7 +218,7 @@ class _Tracing:
                     else "float"
                 )
                 value = self.inputs[position] = Value(NUMBER_DTYPES[kind], ())
-                number = self.recorder.item(
+                number = self.recorder.scalars.item(
                     writer.cast(value, torch.bool) if kind == "bool" else value
                 )
                 leaf = fixed.get(position, number)
