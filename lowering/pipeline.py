@@ -136,7 +136,7 @@ def _optimised(function: Function, shared: _Shared) -> Function:
     state, is_xnnpack = set(shared.layout.values), shared.options.backend == "xnnpack"
     function = observed("batch_norms", fold_batch_norms(function))
     function = observed("quantize", shared.quantizer(function) if is_xnnpack else function)
-    function = observed("attention", lower_attention(function, state))
+    function = observed("attention", lower_attention(function, shared.layout))
     function = observed("products", split_by_head(share_repeats(function), state))
     function = observed("folding", fold(function, shared.folded))
     function = observed("empty_products", skip_empty_products(function))

@@ -12,7 +12,6 @@ from attrs import evolve, frozen
 
 from multientry.lowering.ir.evaluate import constant_cone
 from multientry.lowering.ir.graph import Body, Function, Node, Op, Value, pruned
-from multientry.lowering.ir.patterns import before_views_and_casts
 from multientry.lowering.ir.sizes import Number, equal, plain, quotient
 from multientry.lowering.ir.writer import Writer, rewrite
 
@@ -51,7 +50,7 @@ def _rule(writer: Writer, node: Node) -> Sequence[Value] | None:
 
 
 def _chosen(writer: Writer, operand: Value) -> _Chosen | None:
-    node = writer.producer(before_views_and_casts(writer, operand), aten.index_select.default)
+    node = writer.producer(_before_widening(writer, operand), aten.index_select.default)
     if node is None or not all(isinstance(size, int) for size in operand.shape[-2:]):
         return None
     table, dim, index = node.args
@@ -64,6 +63,12 @@ def _chosen(writer: Writer, operand: Value) -> _Chosen | None:
     if not is_worthwhile or constant_cone(writer.producers, table) is None:
         return None
     return _Chosen(writer.view(table, (count, size)), index)
+
+
+def _before_widening(writer: Writer, value: Value) -> Value:
+    """Skips one cast. A second may have rounded the weights on their way."""
+    cast = writer.producer(writer.unviewed(value), aten._to_copy.default)
+    return writer.unviewed(cast.args[0] if cast else value)
 
 
 def _product(

@@ -1,24 +1,39 @@
-"""A seeded slice of the sweep over PyTorch's samples, and that the sweep can fail."""
+"""A slice of the sweep over PyTorch's samples, and that the sweep can fail."""
 
 import math
-import random
 
 import pytest
 import sweep
-import sweep_samples
 import torch
 from sweep_comparison import difference
 from sweep_trials import try_entry
 
 from multientry.lowering.capture.rules import RULES
 
-SLICE = random.Random(0).sample(sorted(sweep_samples.OPERATORS | sweep_samples.MODULES), 20)
+# Each matches in every mode that applies to it, as does each of `WRITE_IN_PLACE` on state.
+MATCH = (
+    *("argsort", "fft.ihfft", "fft.ihfft2", "linalg.householder_product", "linalg.vander"),
+    *("masked.amin", "nn.CELU", "nn.Hardtanh", "nn.LeakyReLU", "nn.NLLLoss"),
+    *(f"nn.functional.{name}" for name in ("cosine_similarity", "interpolate.nearest")),
+    *("nn.functional.linear", "nn.functional.nll_loss"),
+)
+WRITE_IN_PLACE = (
+    *("cumprod", "nn.functional.feature_alpha_dropout.with_train", "polygamma.polygamma_n_0"),
+    "scatter_reduce.prod",
+)
 MUST_MATCH = ("nn.functional.ctc_loss", "nn.functional.grid_sample", "mvlgamma.mvlgamma_p_1")
 
 
-@pytest.mark.parametrize("name", SLICE)
-def test_no_sample_gives_a_wrong_result(name):
-    assert [each for each in try_entry(name, count=2) if each.verdict == "wrong"] == []
+@pytest.mark.parametrize("name", MATCH + WRITE_IN_PLACE)
+def test_an_entry_matches_in_every_mode(name):
+    outcomes = try_entry(name, count=2)
+    assert [each for each in outcomes if each.verdict != "match"] == []
+    left_out = set() if name in WRITE_IN_PLACE else {"state"}
+    assert {each.mode for each in outcomes} == set(sweep.MODES) - left_out
+
+
+def test_an_entry_with_no_kernel_counts_as_refused():
+    assert sweep.verdict(try_entry("matrix_exp", ("fixed",), count=1), "fixed") == "refused"
 
 
 @pytest.mark.parametrize("name", MUST_MATCH)

@@ -37,7 +37,6 @@ UNORDERED_TIES = ("topk", "kthvalue", "median", "nanmedian", "mode")
 # docs/operators.md explains each.
 SPREADS_NAN = (
     *("fft.*", "stft", "*_aa", "*dot_product*attention*", "*interpolate.*linear"),
-    *("*multi*margin_loss", "nn.Multi*MarginLoss", "*embedding_bag"),
     *("geqrf", "ormqr", "svd", "pinverse", "cholesky_*", "triangular_solve", "linalg.*"),
 )
 # Eager's own results are an accident of its algorithm for these variants of a sample.
@@ -52,7 +51,6 @@ UNDEFINED = {
     # A power of 1.5 takes these through subnormal numbers.
     "tiny": ("nn.LPPool*",),
     "zeros": ("linalg.cond",),
-    "size 0": ("nn.functional.scaled_dot_product_attention",),
 }
 # Eager multiplies the weights by the padding, and a file may skip it. So their weights stay finite.
 FINITE_WEIGHTS = ("nn.functional.conv*",)

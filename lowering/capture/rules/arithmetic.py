@@ -39,6 +39,8 @@ def floor_divide(recorder: Recorder, x: Any, divisor: Any) -> Tensor:
     rest = x.fmod(divisor)
     whole = ((x - rest) / divisor).round()
     floor = torch.where((rest != 0) & ((rest < 0) != (divisor < 0)), whole - 1, whole)
+    # A zero takes the sign of the quotient.
+    floor = torch.where(floor == 0, x / divisor * 0, floor)
     return torch.where(divisor == 0, x / divisor, floor).to(dtype)
 
 

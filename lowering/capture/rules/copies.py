@@ -12,6 +12,8 @@ from torch import Tensor
 from multientry.lowering.capture.rules import rule
 from multientry.lowering.capture.rules.views import broadcast_to
 from multientry.lowering.capture.tensors.recorder import Recorder, View
+from multientry.lowering.ir.graph import operands
+from multientry.lowering.ir.sizes import plain
 from multientry.state.errors import Refusal
 
 aten = torch.ops.aten
@@ -23,12 +25,29 @@ def refuse_smearing(recorder: Recorder, target: Tensor, source: Tensor) -> None:
     if written.memory is not read.memory or written == read:
         return
     read = recorder.view_of(broadcast_to(recorder, source, target.shape))
-    if smears(written, read):
+    if smears(*_with_fixed_sizes(recorder, written, read)):
         raise Refusal(
             "writes over elements that the same operator has yet to read, which in eager has no "
             "defined result.",
             "Read from a .clone() of the source.",
         )
+
+
+def _with_fixed_sizes(recorder: Recorder, written: View, read: View) -> tuple[View, View]:
+    """The views when each dynamic size is at its greatest."""
+    ranges = recorder.writer.ranges
+    sizes = {size: ranges.upper(size) for size in operands(written.shape)}
+    if not all(isinstance(size, int) for size in sizes.values()):
+        return written, read
+
+    def fixed(number: Any) -> Any:
+        return number if isinstance(number, int) else plain(number.subs(sizes))
+
+    first, second = (
+        View(view.memory, tuple((fixed(n), fixed(by)) for n, by in view.axes), fixed(view.offset))
+        for view in (written, read)
+    )
+    return first, second
 
 
 def smears(written: View, read: View) -> bool:

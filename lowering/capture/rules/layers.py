@@ -5,6 +5,7 @@ one is transposed. PyTorch's decompositions would flatten the batch, branch on d
 so, copy broadcast weights, and turn products with a vector into sums.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -126,6 +127,15 @@ def attention(
     require(recorder, query.shape[-1] == key.shape[-1], "queries and keys differ in size")
     require(recorder, key.shape[-2] == value.shape[-2], "keys and values differ in length")
     batch = torch.broadcast_shapes(query.shape[:-2], key.shape[:-2], value.shape[:-2])
+    # With no elements, eager gives zeros in the shape of the query, and does not broadcast it.
+    if shape_of(batch) != shape_of(query.shape[:-2]):
+        is_filled = (query.numel() != 0) & (key.numel() != 0) & (value.numel() != 0)
+        if certain(torch.sym_not(is_filled)):
+            return query.new_zeros(*query.shape[:-1], value.shape[-1])
+        is_same = len(batch) == query.dim() - 2 and math.prod(batch) == math.prod(query.shape[:-2])
+        require(
+            recorder, is_filled | is_same, "attention that broadcasts its query has no elements"
+        )
     if mask is not None:
         torch.broadcast_shapes(mask.shape, (*batch, query.shape[-2], key.shape[-2]))
         mask = torch.atleast_2d(mask)

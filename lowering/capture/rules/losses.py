@@ -16,12 +16,39 @@ aten = torch.ops.aten
 _NONE, _MEAN, _SUM = range(3)
 
 
+def _reduced(losses: Tensor, shape: Any, reduction: int) -> Tensor:
+    if reduction == _NONE:
+        return losses.view(shape)
+    return losses.mean() if reduction == _MEAN else losses.sum()
+
+
+@rule(aten.multi_margin_loss.default)
+def multi_margin_loss(recorder: Recorder, x: Tensor, labels: Tensor, *options: Any) -> Tensor:
+    """Eager adds only the terms that are above 0, and the decomposition also adds NaN."""
+    power, margin, weight, reduction = options
+    like = recorder.fake_call(aten.multi_margin_loss.default, x, labels, *options)
+    rows, labels = torch.atleast_2d(x), labels.reshape(-1, 1)
+    gaps = margin - rows.gather(1, labels) + rows
+    terms = gaps if power == 1 else gaps * gaps
+    terms = terms if weight is None else terms * weight.reshape(-1)[labels]
+    counts = (gaps > 0) & (torch.arange(rows.shape[1]) != labels)
+    return _reduced(terms.where(counts, 0).mean(1), like.shape, reduction)
+
+
 @rule(aten.multilabel_margin_loss_forward.default)
 def multilabel_margin_loss(recorder: Recorder, x: Tensor, labels: Tensor, reduction: int) -> Any:
-    """For an input with no batch, the decomposition gives the loss a dimension too many."""
-    if x.dim() > 1 or reduction != _NONE:
-        return NotImplemented
-    return aten.multilabel_margin_loss_forward(x, labels, _SUM)
+    """For the same reason as `multi_margin_loss`."""
+    rows, listed = torch.atleast_2d(x, labels)
+    for own, size in zip(listed.shape, rows.shape, strict=True):
+        require(recorder, own == size, "the labels of a margin loss do not fit its input")
+    # A row's labels end at its first -1.
+    is_listed = (listed == -1).cumsum(1) == 0
+    chosen = rows.gather(1, listed.where(is_listed, 0))
+    is_label = (listed.where(is_listed, -1).unsqueeze(2) == torch.arange(rows.shape[1])).any(1)
+    gaps = 1 - chosen.unsqueeze(2) + rows.unsqueeze(1)
+    counts = (gaps > 0) & is_listed.unsqueeze(2) & ~is_label.unsqueeze(1)
+    losses = gaps.where(counts, 0).sum((1, 2)) / rows.shape[1]
+    return _reduced(losses, x.shape[:-1], reduction), is_label.to(x.dtype).view(labels.shape)
 
 
 @rule(aten.ctc_loss.IntList, aten.ctc_loss.Tensor)

@@ -16,6 +16,7 @@ from multientry.lowering.capture.rules.unchecked import pick
 from multientry.lowering.capture.tensors.recorder import Recorder
 
 aten = torch.ops.aten
+_MAXIMUM = 2
 _COMBINE = {"amax": torch.maximum, "amin": torch.minimum, "prod": torch.mul}
 
 
@@ -105,9 +106,17 @@ def embedding_bag(
     """The results after the first serve only to train."""
     _, mode, _, weights, has_end, padding = options
     count, rows = offsets.shape[0] - has_end, table.index_select(0, index)
+    aten._assert_async.msg((offsets[:1] == 0).all(), "embedding_bag's offsets do not start at 0")
     bags = torch.searchsorted(offsets.long(), positions(index, 0), right=True) - 1
     # Padding goes to a bag of its own, which is then dropped.
-    bags = torch.where(index == padding, count, bags).unsqueeze(1).expand(rows.shape)
+    bags = torch.where(index == padding, count, bags)
+    if mode == _MAXIMUM:  # Eager keeps a NaN only in a bag's first row.
+        places = positions(index, 0)
+        firsts = places.new_zeros(count + 1).scatter_reduce(
+            0, bags, places, "amin", include_self=False
+        )
+        rows = rows.masked_fill(rows.isnan() & (firsts[bags] != places).unsqueeze(1), -torch.inf)
+    bags = bags.unsqueeze(1).expand(rows.shape)
     rows = rows if weights is None else rows * weights.unsqueeze(1)
     totals = rows.new_zeros(count + 1, rows.shape[1]).scatter_reduce(
         0, bags, rows, ("sum", "mean", "amax")[mode], include_self=False

@@ -3,7 +3,7 @@
 A position that a mask closes gets a weight of exactly zero, so the positions before the first open
 one and after the last can be left out. That holds for any graph of the form
 `softmax(masked scores) @ values`, as long as the closed positions hold finite numbers: in eager, a
-NaN there would spread to the result.
+NaN there would spread to the result. So a cache that starts with one is read whole.
 """
 
 import math
@@ -13,17 +13,22 @@ import torch
 from attrs import evolve
 
 from multientry.lowering.ir.graph import Function, Node, Op, Value, is_pointwise, pruned, walk
+from multientry.lowering.ir.layout import Layout
 from multientry.lowering.ir.writer import Writer, rewrite
-from multientry.lowering.passes.attention.masks import closing_mask, open_span
+from multientry.lowering.passes.attention.masks import closing_mask, open_span, without_products
 
 aten = torch.ops.aten
 # Below this capacity, finding the filled part costs more than it saves.
 _SMALLEST_CAPACITY = 32
 
 
-def lower_attention(function: Function, state: Collection[Value]) -> Function:
+def lower_attention(function: Function, layout: Layout) -> Function:
     """Also spells out fused attention, for which the plain runtime has no kernel."""
-    cached = _versions_of(state, function)
+    if not any(node.op in (Op.ATTENTION, aten._softmax.default) for node in walk(function.body)):
+        return function
+    pairs = zip(layout.values, layout.sources, strict=True)
+    spoilt = [value for value, initial in pairs if _is_spoilt_cache(initial)]
+    cached = _versions_of(layout.values, function) - _versions_of(spoilt, function)
 
     def is_cache(value: Value) -> bool:
         capacity = value.shape[-2]
@@ -37,6 +42,14 @@ def lower_attention(function: Function, state: Collection[Value]) -> Function:
         return None
 
     return evolve(function, body=pruned(rewrite(function, rule).body))
+
+
+def _is_spoilt_cache(initial: Value) -> bool:
+    """Whether state starts with NaN or infinity, and so has to be read whole."""
+    data = initial.data
+    if data is None or not data.is_floating_point() or data.numel() < _SMALLEST_CAPACITY:
+        return False
+    return data.itemsize > 1 and not all(map(math.isfinite, data.aminmax()))
 
 
 def _versions_of(state: Collection[Value], function: Function) -> set[Value]:
@@ -53,7 +66,7 @@ def _fused(writer: Writer, node: Node, is_over_cache: bool) -> Value:
     query, key, value, mask, scale = node.args
     capacity, dtype = key.shape[-2], query.dtype
     if is_over_cache and mask is not None and mask.shape[-1] == capacity:
-        span = open_span(writer, mask, closed_rows_are_zero=True)
+        span = open_span(writer, mask, mask, closed_rows_are_zero=True)
         key, value, mask = span.of(key, -2), span.of(value, -2), span.of(mask, -1)
     query = writer.pointwise(aten.mul.Tensor, query, writer.scalar(scale, dtype))
     scores = writer.matmul(query, key, True)
@@ -96,6 +109,10 @@ def _spelt_out(writer: Writer, product: Node) -> Sequence[Value] | None:
     mask = closing_mask(writer, softmax.args[0])
     if mask is None:
         return None
-    span = open_span(writer, mask, closed_rows_are_zero=False)
+    # Another mask may close all that this one leaves open.
+    total = without_products(writer, softmax.args[0])
+    if total.shape[-1:] != (capacity,):
+        return None
+    span = open_span(writer, mask, total, closed_rows_are_zero=False)
     span.put(source, _softmax(writer, span.of(softmax.args[0], -1)))
     return [writer.matmul(span.of(weights, -1), span.of(value, -2), False, bias)]

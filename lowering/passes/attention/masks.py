@@ -5,7 +5,7 @@ import math
 import torch
 
 from multientry.lowering.ir.evaluate import constant_cone
-from multientry.lowering.ir.graph import Body, Node, Op, Value, is_pointwise, values
+from multientry.lowering.ir.graph import Body, Node, Op, Value, is_pointwise, map_values, values
 from multientry.lowering.ir.patterns import match, number_in
 from multientry.lowering.ir.sizes import Number, plain
 from multientry.lowering.ir.writer import Writer
@@ -43,23 +43,39 @@ def closing_mask(writer: Writer, scores: Value) -> Value | None:
     return None
 
 
-def open_span(writer: Writer, mask: Value, closed_rows_are_zero: bool) -> Span:
-    """The positions that attention needs, at least one."""
+def without_products(writer: Writer, scores: Value) -> Value:
+    """The scores if every product in them were 0, which leaves all of their masks and biases."""
+    if not _holds_scores(writer, scores):
+        return scores
+    node = writer.producers[scores]
+    if node.op is Op.MATMUL:
+        return node.args[3] or writer.scalar(0.0, scores.dtype)
+    args = map_values(lambda operand: without_products(writer, operand), node.args)
+    if node.op not in (Op.VIEW, Op.TAKE):
+        return writer.pointwise(node.op, *args, dtype=scores.dtype)
+    if not args[0].shape:
+        return args[0]
+    whole = writer.expand(args[0], node.args[0].shape)
+    return writer.view(whole, args[1]) if node.op is Op.VIEW else writer.take(whole, *args[1:])
+
+
+def open_span(writer: Writer, mask: Value, total: Value, closed_rows_are_zero: bool) -> Span:
+    """The positions that attention needs, at least one. `total` adds any other masks to `mask`."""
 
     def find() -> Span:
         # An empty mask has no maximum.
         measure = _open_span if writer.ranges.at_most(1, mask.numel) else _unless_empty
-        return measure(writer, mask, closed_rows_are_zero)
+        return measure(writer, mask, total, closed_rows_are_zero)
 
-    return writer.once((open_span, mask, closed_rows_are_zero), find)
+    return writer.once((open_span, mask, total, closed_rows_are_zero), find)
 
 
-def _unless_empty(writer: Writer, mask: Value, closed_rows_are_zero: bool) -> Span:
+def _unless_empty(writer: Writer, mask: Value, total: Value, closed_rows_are_zero: bool) -> Span:
     capacity, branches, may_start_late = mask.shape[-1], [], False
     for is_empty in (False, True):
         with writer.block() as nodes:
             span = Span(writer, capacity, 0, 1)
-            span = span if is_empty else _open_span(writer, mask, closed_rows_are_zero)
+            span = span if is_empty else _open_span(writer, mask, total, closed_rows_are_zero)
             bounds = tuple(writer.full((), n, torch.int64) for n in (span.start, span.length))
         branches.append(Body(tuple(nodes), bounds))
         may_start_late = may_start_late or span.start != 0
@@ -68,7 +84,7 @@ def _unless_empty(writer: Writer, mask: Value, closed_rows_are_zero: bool) -> Sp
     return Span(writer, capacity, first, writer.item(length, 1, capacity))
 
 
-def _open_span(writer: Writer, mask: Value, closed_rows_are_zero: bool) -> Span:
+def _open_span(writer: Writer, mask: Value, total: Value, closed_rows_are_zero: bool) -> Span:
     capacity = mask.shape[-1]
     is_open = mask if mask.dtype == torch.bool else _above(writer, mask, _CLOSED)
     end, start = (_bound(writer, is_open, True, capacity, is_end) for is_end in (True, False))
@@ -78,7 +94,7 @@ def _open_span(writer: Writer, mask: Value, closed_rows_are_zero: bool) -> Span:
     if mask.dtype == torch.bool and closed_rows_are_zero:
         return span
     # A row with nothing open spreads its weight over the whole capacity.
-    part = span.of(mask, -1)
+    part = span.of(total, -1)
     sure = writer.pointwise(aten.gt.Scalar, part, _OPEN, dtype=torch.bool)
     rows = writer.call(aten.any.dim, sure, -1, False, dtype=torch.bool, shape=part.shape[:-1])
     lacking = writer.pointwise(aten.logical_not.default, rows)

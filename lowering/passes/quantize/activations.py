@@ -31,7 +31,13 @@ _HIGH, _LOW = (
     )
 )
 # The scale that spreads the range of `x` over 256 levels.
-_DYNAMIC_SCALE = (aten.clamp.default, (aten.div.Tensor, (aten.sub.Tensor, _HIGH, _LOW), 255))
+_DYNAMIC_SCALE = (
+    aten.clamp.default,
+    (aten.div.Tensor, (aten.sub.Tensor, _HIGH, _LOW), 255),
+    "floor",
+)
+# PT2E's floor for that scale. A higher one rounds more coarsely than XNNPACK would.
+_HIGHEST_FLOOR = 2**-12
 
 
 def mark_static_rounding(function: Function) -> Function:
@@ -45,7 +51,23 @@ def without_dynamic_rounding(writer: Writer, x: Value) -> tuple[Value, bool]:
     scale = found and match(writer, before_views_and_casts(writer, found["scale"]), _DYNAMIC_SCALE)
     if not found or not scale or writer.unviewed(scale["x"]) is not writer.unviewed(found["x"]):
         return x, False
+    floor = number_in(writer, scale["floor"])
+    if floor is None or floor > _HIGHEST_FLOOR or not _is_undone(writer, found):
+        return x, False
     return writer.view(writer.cast(found["x"], x.dtype), x.shape), True
+
+
+def _is_undone(writer: Writer, found: dict[str, Any]) -> bool:
+    """Whether a rounding ends by undoing its own scale and zero point, which follows the scale."""
+    scale, zero, subtracted, inverse = (
+        before_views_and_casts(writer, found[key]) if isinstance(found[key], Value) else None
+        for key in ("scale", "zero", "subtracted", "inverse")
+    )
+    reciprocal = (aten.reciprocal.default, "scale")
+    inverted = match(writer, inverse, [reciprocal, (aten.mul.Tensor, reciprocal, 1)])
+    if not inverted or before_views_and_casts(writer, inverted["scale"]) is not scale:
+        return False
+    return zero is not None and zero is subtracted and not constant_cone(writer.producers, zero)
 
 
 def _static(writer: Writer, node: Node) -> Sequence[Value] | None:
