@@ -44,6 +44,22 @@ def medians(calls: Mapping[Key, Call], rounds: int, turn: float = 0.004) -> dict
     return {key: float(np.median(times)) for key, times in samples(calls, rounds, turn).items()}
 
 
+@torch.inference_mode()
+def cpu_seconds(
+    calls: Mapping[Key, Call], rounds: int = 5, turn: float = 0.002
+) -> dict[Key, float]:
+    """The least CPU time of each call, which other processes disturb less than the clock's."""
+    times: dict[Key, list[float]] = {key: [] for key in calls}
+    for _ in range(rounds):
+        for key, call in calls.items():
+            end, count = time.process_time() + turn, 0
+            while (start := time.process_time()) < end or count < 2:
+                call()
+                times[key].append(time.process_time() - start)
+                count += 1
+    return {key: min(taken) for key, taken in times.items()}
+
+
 def read_bandwidth(nbytes: int, rounds: int) -> float:
     """Bytes a second that one thread reads from memory, with the fastest of three kernels."""
     data = torch.ones(max(nbytes // 4096, 1), 1024)
