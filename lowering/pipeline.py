@@ -12,10 +12,10 @@ from multientry.lowering.backends import partition
 from multientry.lowering.capture.assembly.entries import entries
 from multientry.lowering.capture.assembly.join import Entry
 from multientry.lowering.capture.model.attributes import Attributes, borrowed
+from multientry.lowering.capture.model.calibration import run_calls
 from multientry.lowering.capture.model.declarations import (
     Declarations,
 )
-from multientry.lowering.capture.model.eager_calls import run_calls
 from multientry.lowering.capture.model.encoders import zeros_in_padded_rows
 from multientry.lowering.capture.program import capture
 from multientry.lowering.emit.container import assemble
@@ -83,7 +83,9 @@ def lower(
             {s: [captured.sources.tensors.get(n) for n in s.names] for s in captured.weights},
             given,
             options,
-            lambda: run_calls(declarations, attributes, state, options.calibration),
+            lambda: run_calls(
+                declarations, attributes, state, captured.python, options.calibration
+            ),
         )
         shared = _Shared(options, layout, Quantizer(weights.quantized), {}, Segments(), report)
         lowered = [_lower_method(entry, shared) for entry in methods]

@@ -1,8 +1,8 @@
 """Declaring a program."""
 
 import inspect
-import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, Literal, TypeVar, overload
 
 import attrs
@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from multientry.lowering.capture.model.attributes import borrowed
+from multientry.lowering.capture.model.calibration import calibration_calls
 from multientry.lowering.capture.model.declarations import (
     BufferDeclaration,
     ConstantDeclaration,
@@ -18,7 +19,6 @@ from multientry.lowering.capture.model.declarations import (
     MethodDeclaration,
     ResetDeclaration,
 )
-from multientry.lowering.capture.model.eager_calls import calibration_calls
 from multientry.lowering.capture.model.trees import map_leaves
 from multientry.lowering.ir.options import Options
 from multientry.lowering.pipeline import lower
@@ -26,6 +26,7 @@ from multientry.program import Program
 from multientry.progress import progress
 from multientry.state import limits
 from multientry.state.errors import Error
+from multientry.verification.self_check import SelfCheck
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -164,15 +165,13 @@ class Builder:
         """
         calls = () if calibration is None else calibration_calls(calibration, self._declarations)
         options = Options(backend, state, quantize, calls)
+        self_check = SelfCheck(self._declarations, options)
         with progress() as report:
-            manifest, parts = lower(self._declarations, options, report)
-        program = Program(manifest, parts)
-        if verify:
-            from multientry import verification
-
-            with tempfile.NamedTemporaryFile(suffix=".pte") as file:
-                program.save(file.name)
-                verification.verify(self, file.name)
+            with self_check.watching() if verify else nullcontext():
+                program = Program(*lower(self._declarations, options, report))
+            if verify:
+                report("verify", "")
+                self_check.check(program)
         return program
 
     def _add(self, entry_point: EntryPoint) -> None:

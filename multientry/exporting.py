@@ -39,8 +39,8 @@ def export_model(
     # Bad options are refused before the model takes minutes to load.
     Options(**options)
     calibration = _calibration_text(model_options.pop("calibration", None), options["quantize"])
+    from multientry.notes import Note
     from multientry.recipes.commands.export import export_pretrained
-    from multientry.recipes.notes import Note
 
     start = time.perf_counter()
     with warnings.catch_warnings(record=True) as caught:

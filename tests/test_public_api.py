@@ -58,7 +58,7 @@ PROMISED = {
         "state": None,
     },
     Snapshot: {"buffers": None, "save": "(self, path)", "weights": None},
-    Report: dict.fromkeys(["atol", "compared", "loss", "rejected", "rtol"]),
+    Report: dict.fromkeys(["atol", "compared", "loss", "refused", "rejected", "rtol"]),
     Cost: dict.fromkeys(
         ["copied", "copies", "delegated_operators", "kernel_operators", "scratch", "written"]
     ),

@@ -1,37 +1,53 @@
-"""Checking a file against eager PyTorch."""
+"""Checking a program against eager PyTorch, on request here and after each export in `self_check`.
+
+Calls: `scripts` has the user's, and `exploring` invents more from `sampling` and `watching`.
+The two sides: `programs`, and `eager` with `draws` and `quantized`. `replay` keeps them in step.
+The verdict: `comparison`, and `rounding`, which runs eager with `noise` and `choices`.
+The line at fault: `locating`, with `steps`, `probes` and `logs`.
+"""
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
-import torch
 from attrs import frozen
 
-from multientry.builder import Builder
 from multientry.lowering.capture.model.attributes import Attributes
 from multientry.lowering.capture.model.declarations import Declarations
+from multientry.lowering.capture.model.eager import lent_to_eager
+from multientry.lowering.ir.options import Options
 from multientry.sessions.arguments import flattener
 from multientry.sessions.session import load
 from multientry.state.errors import Error
 from multientry.state.manifest import RESET_STATE, Manifest
-from multientry.state.signature import TensorSpec, dtype_named
 from multientry.verification.calls import Call
-from multientry.verification.comparison import Difference, default_tolerance
-from multientry.verification.eager import Eager, lent_to_eager
+from multientry.verification.comparison import OUR_BACKENDS, Difference, default_tolerance
+from multientry.verification.eager import Eager
+from multientry.verification.exploring import Explorer
 from multientry.verification.locating import locate
 from multientry.verification.loss import Loss, loss_of
 from multientry.verification.mismatch import Finding, Mismatch, mismatch
+from multientry.verification.programs import InRuntime
+from multientry.verification.quiet import quiet
 from multientry.verification.replay import Diverged, Replay
-from multientry.verification.scripts import Explorer, example_of, scripted_calls
+from multientry.verification.scripts import example_of, scripted_calls
+from multientry.verification.watching import Watcher
+
+if TYPE_CHECKING:
+    from multientry.builder import Builder
 
 __all__ = ["Mismatch", "Report", "verify"]
+
+# The first call of a method is dropped if it is still in a loop after this long.
+_FIRST_CALL_SECONDS = 10
 
 
 @frozen
 class Report:
     """For each method, how many calls were compared, and how many eager rejected.
 
+    `refused` counts those that the file alone refused, at a limit such as `max_length`.
     `loss` says what quantisation costs on the script, or else on the examples.
     """
 
@@ -40,15 +56,18 @@ class Report:
     rtol: float
     atol: float
     loss: Loss | None = None
+    refused: dict[str, int] = attrs.Factory(dict)
 
     def __str__(self) -> str:
         counts = ", ".join(f"{name} {count}" for name, count in self.compared.items())
         text = f"{sum(self.compared.values())} calls match eager: {counts}."
+        if self.refused:
+            text += f" The file refused {sum(self.refused.values())} more at its own limits."
         return f"{text}\n{self.loss}" if self.loss else text
 
 
 def verify(
-    builder: Builder,
+    builder: "Builder",
     path: str | os.PathLike[str],
     *,
     script: Iterable[Sequence[Any] | Call] = (),
@@ -63,18 +82,15 @@ def verify(
     `script` holds calls of your own, each as `(method, *arguments)`. Then come the examples and
     `sequences` seeded sequences of about `length` calls. With `sequences=0` only the script runs.
     """
-    if not isinstance(builder, Builder):
+    declarations = getattr(builder, "_declarations", None)
+    if not isinstance(declarations, Declarations):
         raise Error(
             f"verify got a {type(builder).__name__}.", "Pass a Builder, then the file's path."
         )
     _check_options(seed=seed, sequences=sequences, length=length, rtol=rtol, atol=atol)
-    session = load(path)
-    name, manifest, declarations = (
-        os.fsdecode(path),
-        session._runner.manifest,
-        builder._declarations,
-    )
-    with lent_to_eager(declarations) as attributes:
+    program = InRuntime(load(path))
+    name, manifest = os.fsdecode(path), program.manifest
+    with quiet(), lent_to_eager(declarations) as attributes:
         if found := list(_interface_differences(declarations, attributes, manifest)):
             raise mismatch(name, Diverged((), found), Finding())
         calls = scripted_calls(script, manifest)
@@ -82,29 +98,31 @@ def verify(
             raise Error(
                 "With sequences=0 and no script there is nothing to verify.", "Pass either."
             )
-        is_quantized = bool(manifest.quantize or declarations.rounded)
-        tolerance = default_tolerance(_dtypes(attributes, manifest), is_quantized)
-        tolerance = attrs.evolve(tolerance, rounded=declarations.rounded)
+        tolerance = default_tolerance(declarations, attributes, manifest)
         given: dict[str, Any] = {k: v for k, v in (("rtol", rtol), ("atol", atol)) if v is not None}
         if given:
-            tolerance = attrs.evolve(tolerance, **given, allows_rounding=False)
-        eager = Eager(declarations, attributes, manifest, session._runner.file.source)
-        replay = Replay(session, eager, tolerance)
+            tolerance = attrs.evolve(tolerance, **given, noise_bits=0)
+        eager = Eager(declarations, attributes, manifest, program.source)
+        replay = Replay(program, eager, tolerance, Watcher(_FIRST_CALL_SECONDS))
         try:
             replay.run(calls)
             if sequences:
-                Explorer(replay, declarations, attributes, manifest, seed).run(sequences, length)
+                Explorer(replay, declarations, attributes, seed).run(sequences, length)
             report = _report(replay, declarations, must_compare_all=sequences > 0)
             if not manifest.quantize:
                 return report
             measured = [(call.method, *call.fresh_arguments()) for call in calls]
-            loss = loss_of(declarations, attributes, manifest, eager.mode, measured)
+            loss = loss_of(declarations, attributes, manifest, eager.quantized, measured)
             return attrs.evolve(report, loss=loss)
         except Diverged as failure:
             shortest = replay.shortest(failure)
     # The search exports the model, which it can do only now that the model is as it was.
     del replay, eager
-    raise mismatch(name, shortest, locate(builder, session, tolerance, shortest))
+    # A file does not record how its partitioners were configured.
+    backend = manifest.backend if manifest.backend in OUR_BACKENDS else "portable"
+    quantize: Any = manifest.quantize if backend == "xnnpack" else None
+    options = Options(backend, manifest.state, quantize)
+    raise mismatch(name, shortest, locate(declarations, options, program, tolerance, shortest))
 
 
 def _report(replay: Replay, declarations: Declarations, must_compare_all: bool) -> Report:
@@ -117,7 +135,8 @@ def _report(replay: Replay, declarations: Declarations, must_compare_all: bool) 
             "Pass script= a sequence that reaches it.",
         )
     compared = dict.fromkeys(methods, 0) | replay.compared
-    return Report(compared, dict(replay.rejected), replay.tolerance.rtol, replay.tolerance.atol)
+    rtol, atol = replay.tolerance.rtol, replay.tolerance.atol
+    return Report(compared, dict(replay.rejected), rtol, atol, refused=dict(replay.refused))
 
 
 def _check_options(**options: Any) -> None:
@@ -161,10 +180,3 @@ def _interface_differences(
     for buffer in declarations.buffers:
         if buffer.name not in (*state, *manifest.python.variables):
             yield Difference(f"buffer {buffer.name}", "the file does not have it.")
-
-
-def _dtypes(attributes: Attributes, manifest: Manifest) -> set[torch.dtype]:
-    signatures = [method.signature for method in manifest.methods]
-    specs = [spec for s in signatures for _, spec in (*s.inputs(), *s.outputs())]
-    passed = {dtype_named(spec.dtype) for spec in specs if isinstance(spec, TensorSpec)}
-    return passed | {tensor.dtype for tensor in attributes.tensors.values()}

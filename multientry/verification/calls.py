@@ -6,13 +6,12 @@ import numpy as np
 import torch
 from attrs import field, frozen
 
+from multientry.lowering.capture.model.eager import Arguments
 from multientry.lowering.capture.model.trees import map_leaves
 from multientry.sessions.notation import value_text
 from multientry.sessions.tensors import as_tensor, copied
 
 _SHOWN_ELEMENTS = 8
-
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 @frozen(eq=False, repr=False)

@@ -1,14 +1,18 @@
 """Telling whether a file's value is eager's, and saying how it is not."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from attrs import field, frozen
+from attrs import evolve, field, frozen
 from torch import Tensor
 
+from multientry.lowering.capture.model.attributes import Attributes
+from multientry.lowering.capture.model.declarations import Declarations
 from multientry.lowering.capture.model.trees import children_of
 from multientry.sessions.notation import value_text
+from multientry.state.manifest import Manifest
+from multientry.state.signature import TensorSpec, dtype_named
 
 
 @frozen
@@ -23,30 +27,53 @@ class Tolerance:
     atol: float
     # Takes the largest size in place of the median.
     of_largest: bool = False
-    # Also allows for what float32 eager itself loses to float64.
-    allows_rounding: bool = False
+    # Also allows for what changes in eager when a float32 loses this many bits to noise.
+    noise_bits: int = 0
+    # In a tensor where eager has NaN or infinity, the file may have NaN in other places too.
+    spreads_nan: bool = False
     # The buffers of integers that stand for floats, and are compared as such.
     rounded: frozenset[str] = frozenset()
 
 
-_DEFAULT = Tolerance(1e-3, 1e-5, allows_rounding=True)
-_BY_DTYPE = {torch.float16: Tolerance(2e-2, 2e-3), torch.bfloat16: Tolerance(1e-1, 2e-2)}
+_DEFAULT = Tolerance(1e-3, 1e-5, noise_bits=5)
+_BY_DTYPE = {
+    torch.float16: Tolerance(2e-2, 2e-3, noise_bits=13),
+    torch.bfloat16: Tolerance(1e-1, 2e-2, noise_bits=13),
+}
 # Quantised kernels round activations to 8 bits, where the least error can tip one by a whole step.
 # That step is a share of the largest activation.
-_QUANTIZED = Tolerance(1e-1, 2e-2, of_largest=True)
+_QUANTIZED = Tolerance(1e-1, 2e-2, of_largest=True, noise_bits=13)
+OUR_BACKENDS = ("xnnpack", "portable")
+# The `where` of a difference in whether a call is accepted.
+THE_CALL = "the call"
 
 
-def default_tolerance(dtypes: Iterable[torch.dtype], is_quantized: bool) -> Tolerance:
+def default_tolerance(
+    declarations: Declarations, attributes: Attributes, manifest: Manifest
+) -> Tolerance:
     """That of the coarsest arithmetic in a program, whose error reaches all that follows it."""
-    candidates = [_BY_DTYPE.get(dtype, _DEFAULT) for dtype in dtypes]
-    return max([_QUANTIZED if is_quantized else _DEFAULT, *candidates], key=lambda t: t.rtol)
+    signatures = [method.signature for method in manifest.methods]
+    specs = [spec for s in signatures for _, spec in (*s.inputs(), *s.outputs())]
+    dtypes = {dtype_named(spec.dtype) for spec in specs if isinstance(spec, TensorSpec)}
+    dtypes |= {tensor.dtype for tensor in attributes.tensors.values()}
+    if manifest.backend not in OUR_BACKENDS:  # Delegates for GPUs and NPUs compute in 16 bits.
+        dtypes.add(torch.float16)
+    first = _QUANTIZED if manifest.quantize or declarations.rounded else _DEFAULT
+    candidates = [first, *(_BY_DTYPE.get(dtype, _DEFAULT) for dtype in dtypes)]
+    return evolve(max(candidates, key=lambda each: each.rtol), rounded=declarations.rounded)
 
 
 @frozen(eq=False)
 class Excess:
-    """The flat positions of the floats that are out of tolerance, and by how much each is."""
+    """Two flat tensors, and the `positions` at which they are further apart than is `allowed`.
 
+    `amounts` says by how much.
+    """
+
+    actual: Tensor
+    eager: Tensor
     positions: Tensor
+    allowed: Tensor
     amounts: Tensor
 
 
@@ -63,6 +90,9 @@ class Difference:
     line: str = ""
     loses_nan: bool = False
     excess: Excess | None = field(default=None, repr=False)
+
+    def is_within(self, where: str) -> bool:
+        return self.where == where or self.where.startswith(f"{where}[")
 
 
 def named_leaves(where: str, tree: Any) -> Iterator[tuple[str, Any]]:
@@ -114,31 +144,44 @@ def _element_differences(
 ) -> Iterator[Difference]:
     ours, theirs = actual.reshape(-1), eager.reshape(-1)
     (wrong,) = (ours != theirs).nonzero(as_tuple=True)
-    excess = None
-    if len(wrong) and (eager.is_floating_point() or eager.is_complex()):
-        amounts = _beyond_tolerance(widest(ours[wrong]), widest(theirs[wrong]), tolerance)
-        wrong = wrong[amounts > 0]
-        excess = Excess(wrong, amounts[amounts > 0])
     if not len(wrong):
         return
+    gaps = distance(ours[wrong], theirs[wrong])
+    allowed = _allowed(theirs[wrong], tolerance)
+    is_beyond = gaps > allowed
+    if tolerance.spreads_nan and not theirs.isfinite().all():
+        is_beyond &= ~ours[wrong].isnan() & (ours[wrong].isfinite() | theirs[wrong].isfinite())
+    wrong = wrong[is_beyond]
+    if not len(wrong):
+        return
+    excess = Excess(ours, theirs, wrong, allowed[is_beyond], (gaps - allowed)[is_beyond])
     first = [_number_text(side[wrong[0]].item()) for side in (ours, theirs)]
     detail = f"the file has {first[0]}, and eager has {first[1]}."
     if eager.numel() > 1:
         index = [int(i) for i in torch.unravel_index(wrong[0], eager.shape)]
         detail = f"{len(wrong):,} of {eager.numel():,} elements differ. At {index} {detail}"
-    loses_nan = excess is not None and bool(theirs[wrong].isnan().any())
+    loses_nan = bool(theirs[wrong].isnan().any())
     yield Difference(where, detail, loses_nan=loses_nan, excess=excess)
 
 
-def _beyond_tolerance(ours: Tensor, theirs: Tensor, tolerance: Tolerance) -> Tensor:
-    """For elements that are not equal. NaN matches only NaN, and infinity nothing."""
+def distance(ours: Tensor, theirs: Tensor) -> Tensor:
+    """For each element. NaN is near only to NaN, and an infinity only to itself."""
+    if not (theirs.is_floating_point() or theirs.is_complex()):
+        return (ours != theirs).double()
+    ours, theirs = widest(ours), widest(theirs)
+    gaps = torch.where(ours.isfinite() & theirs.isfinite(), (ours - theirs).abs(), torch.inf)
+    return gaps.masked_fill((ours == theirs) | (ours.isnan() & theirs.isnan()), 0)
+
+
+def _allowed(theirs: Tensor, tolerance: Tolerance) -> Tensor:
+    """For elements that are not equal."""
+    if not (theirs.is_floating_point() or theirs.is_complex()):
+        return torch.zeros(theirs.shape)
     finite = theirs.isfinite()
-    sizes = theirs.abs()
+    sizes = widest(theirs).abs().masked_fill(~finite, 0)
     pick = torch.max if tolerance.of_largest else torch.median
     typical = pick(sizes[finite]) if finite.any() else 0
-    allowed = tolerance.atol + tolerance.rtol * sizes.clamp(min=typical)
-    amounts = torch.where(finite & ours.isfinite(), (ours - theirs).abs() - allowed, torch.inf)
-    return amounts.masked_fill(ours.isnan() & theirs.isnan(), 0)
+    return tolerance.atol + tolerance.rtol * sizes.clamp(min=typical)
 
 
 def _number_text(number: complex) -> str:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -18,9 +17,9 @@ from multientry.lowering.capture.random.stream import (
     Stream,
 )
 from multientry.lowering.upstream.kernels import by_name, positional
-from multientry.lowering.upstream.operators import HigherOrderOperator, name_of
+from multientry.lowering.upstream.operators import OpOverload, name_of
 from multientry.lowering.upstream.pytrees import pytree
-from multientry.lowering.upstream.tracing import TorchDispatchMode, without_function_modes
+from multientry.verification.modes import OperatorMode
 
 aten = torch.ops.aten
 
@@ -46,28 +45,18 @@ class _EagerStream(Stream):
         return [row[:count].view(shape) for row in torch.cat([a, c, b, d], 1)]
 
 
-class SameDraws(TorchDispatchMode):
+class SameDraws(OperatorMode):
     """Random operators draw from the generator that a borrowed model holds."""
-
-    supports_higher_order_operators = True
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self._model = model
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if isinstance(op, HigherOrderOperator):  # Such as torch.cond, whose branches may draw.
-            return op(*(partial(self._run, a) if callable(a) else a for a in args), **kwargs)
+    def run(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if torch.Tag.nondeterministic_seeded not in op.tags:
             return op(*args, **kwargs)
         given = by_name(op, tuple(positional(op, args, kwargs)))
-        with without_function_modes():
-            return self._drawn(op, given, lambda: op(*args, **kwargs))
-
-    def _run(self, function: Any, *args: Any) -> Any:
-        with self:
-            return function(*args)
+        return self._drawn(op, given, lambda: op(*args, **kwargs))
 
     def _drawn(self, op: Any, given: dict[str, Any], run: Any) -> Any:
         stream = _EagerStream(vars(self._model))

@@ -11,27 +11,36 @@ import hashlib
 import io
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from attrs import frozen
 
-from multientry.builder import Builder
+from multientry.lowering.capture.model.declarations import Declarations
+from multientry.lowering.capture.model.eager import lent_to_eager
 from multientry.lowering.ir.constants import digest
 from multientry.lowering.ir.graph import Function, values
 from multientry.lowering.ir.interpreter import resolved
 from multientry.lowering.ir.observers import observing
+from multientry.lowering.ir.options import Options
 from multientry.lowering.upstream.serialization import ExtendedHeader
-from multientry.sessions.session import Session
 from multientry.state.reports import Constant
 from multientry.verification.calls import Call
 from multientry.verification.comparison import Difference, Tolerance
-from multientry.verification.eager import Eager, lent_to_eager
+from multientry.verification.eager import Eager
 from multientry.verification.logs import first_unmatched, where_paths_part
 from multientry.verification.mismatch import BAD_CAST, LOST_NAN, Finding
-from multientry.verification.probes import Prober, loaded
+from multientry.verification.probes import Prober
+from multientry.verification.programs import (
+    BEFORE_PARTITIONING,
+    InRuntime,
+    Running,
+    exported,
+    loaded,
+)
+from multientry.verification.quiet import quiet
 from multientry.verification.replay import Diverged, Replay
 from multientry.verification.steps import (
+    SECONDS,
     Budget,
     Interpreted,
     OverBudget,
@@ -40,11 +49,11 @@ from multientry.verification.steps import (
     interpreted,
     leading_to,
 )
+from multientry.verification.watching import Watcher
 
 # An export cannot be interrupted at any point, so one of a larger model is not started.
 MODEL_BYTES = 2**30
 
-_OUR_BACKENDS = ("xnnpack", "portable")
 _REPORT = "This is a bug in multientry. Please report it, with the model."
 _CHECK_PYTHON = (
     "Check that the code does the same on every call, and does not ask whether it is being "
@@ -56,12 +65,19 @@ _WORK_AROUND = (
 )
 
 
-def locate(builder: Builder, session: Session, tolerance: Tolerance, failure: Diverged) -> Finding:
+def locate(
+    declarations: Declarations,
+    options: Options,
+    file: Running,
+    tolerance: Tolerance,
+    failure: Diverged,
+) -> Finding:
     """Never raises: a search that fails must not hide the difference that it was to explain."""
     if not failure.calls:
         return Finding()
     try:
-        return _locate(builder, session, tolerance, failure)
+        with quiet():
+            return _locate(declarations, options, file, tolerance, failure)
     except OverBudget as limit:
         reason = f"{limit}. A smaller model, such as one with fewer layers, may show the same."
     except Exception as error:
@@ -69,8 +85,14 @@ def locate(builder: Builder, session: Session, tolerance: Tolerance, failure: Di
     return Finding(f"The search for the line stopped, because {reason}", failure.found[0].line)
 
 
-def _locate(builder: Builder, file: Session, tolerance: Tolerance, failure: Diverged) -> Finding:
-    manifest, declarations, budget = file._runner.manifest, builder._declarations, Budget()
+def _locate(
+    declarations: Declarations,
+    options: Options,
+    file: Running,
+    tolerance: Tolerance,
+    failure: Diverged,
+) -> Finding:
+    budget = Budget()
     with lent_to_eager(declarations) as attributes:
         distinct = {id(tensor): tensor for tensor in attributes.tensors.values()}
         if sum(x.numel() * x.itemsize for x in distinct.values()) > MODEL_BYTES:
@@ -81,15 +103,14 @@ def _locate(builder: Builder, file: Session, tolerance: Tolerance, failure: Dive
         budget.spend()
         graphs[stage][function.name] = function
 
-    # A file does not record how its partitioners were configured.
-    backend = manifest.backend if manifest.backend in _OUR_BACKENDS else "portable"
-    quantize: Any = manifest.quantize
     with observing(keep):
-        fresh = loaded(builder.export(backend, manifest.state, quantize=quantize, verify=False))
-    stages = list(graphs)[: list(graphs).index("partition")]
+        program = exported(declarations, options)
+    stages = list(graphs)[: list(graphs).index(BEFORE_PARTITIONING) + 1]
+    fresh = loaded(program) if isinstance(file, InRuntime) else file
     with lent_to_eager(declarations) as attributes:
-        eager = Eager(declarations, attributes, fresh._runner.manifest)
-        search = _Search(Replay(fresh, eager, tolerance), {s: graphs[s] for s in stages}, budget)
+        eager = Eager(declarations, attributes, fresh.manifest, fresh.source)
+        replay = Replay(fresh, eager, tolerance, Watcher(SECONDS))
+        search = _Search(replay, {s: graphs[s] for s in stages}, options, budget)
         again = search.replay.failure_of(failure.calls)
         if again is None:
             return search.in_another_export(file, failure)
@@ -105,17 +126,18 @@ class _Search:
 
     replay: Replay
     graphs: dict[str, dict[str, Function]]
+    options: Options
     budget: Budget
 
     def run(self, stage: str, calls: Sequence[Call]) -> Interpreted:
         return interpreted(self.replay, self.graphs[stage], calls, self.budget)
 
-    def in_another_export(self, file: Session, failure: Diverged) -> Finding:
-        fresh = self.replay.session
+    def in_another_export(self, file: Running, failure: Diverged) -> Finding:
+        fresh = self.replay.program
         steps = self._causes(failure, self.run(list(self.graphs)[-1], failure.calls))
         text = "A new export matches eager, so the file came from other code or weights."
         remedy = "Export it again."
-        if (backend := file._runner.manifest.backend) not in _OUR_BACKENDS:
+        if (backend := file.manifest.backend) != self.options.backend_name:
             text = f"A portable export matches eager, so {backend} differs, or the code changed."
             remedy = "Export it again, and leave that line to the portable kernels if need be."
             return _at_the_end(text, steps, failure, remedy)
@@ -155,7 +177,7 @@ class _Search:
         return Finding(text, line, remedy) if line else _at_the_end(text, steps, failure, remedy)
 
     def in_the_runtime(self, run: Interpreted, failure: Diverged) -> Finding:
-        steps, backend = self._causes(failure, run), self.replay.session._runner.manifest.backend
+        steps, backend = self._causes(failure, run), self.options.backend
         prober = Prober(run.function, list(self.graphs)[-1], backend, self.budget)
         departure = prober.first_departure(steps, self.replay.tolerance)
         if departure is None:
@@ -169,7 +191,7 @@ class _Search:
         return Finding(text, line, _known(line, steps, [difference]) or _WORK_AROUND)
 
     def _causes(self, failure: Diverged, run: Interpreted) -> list[Step]:
-        return leading_to(failure.found, run, self.replay.session._runner.manifest)
+        return leading_to(failure.found, run, self.replay.program.manifest)
 
 
 def _at_the_end(text: str, steps: Sequence[Step], failure: Diverged, remedy: str) -> Finding:
@@ -197,13 +219,13 @@ def _casts_out_of_range(step: Step) -> bool:
     return not ((whole >= float(limits.min)) & (whole < float(limits.max + 1))).all()
 
 
-def _constants(session: Session) -> dict[str, Constant]:
-    """The constants of a session's file, by the digest of their bytes."""
-    source, found = session._runner.file.source, {}
+def _constants(program: Running) -> dict[str, Constant]:
+    """The constants of a program's file, by the digest of their bytes."""
+    source, found = program.source, {}
     with io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb") as file:
         file.seek(8)
         header = ExtendedHeader.from_bytes(file.read(ExtendedHeader.EXPECTED_LENGTH))
-        for constant in session._runner.manifest.constants:
+        for constant in program.manifest.constants:
             file.seek(header.segment_base_offset + constant.offset)
             found[hashlib.sha256(file.read(constant.nbytes)).hexdigest()] = constant
     return found

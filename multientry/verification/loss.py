@@ -11,8 +11,8 @@ from attrs import frozen
 from torch import Tensor
 
 from multientry.lowering.capture.model.attributes import Attributes
+from multientry.lowering.capture.model.calibration import Call, run_calls
 from multientry.lowering.capture.model.declarations import Declarations, MethodDeclaration
-from multientry.lowering.capture.model.eager_calls import Call, run_calls
 from multientry.lowering.passes.quantize.watching import watching
 from multientry.lowering.passes.quantize.weights import as_matrix
 from multientry.lowering.upstream.pytrees import pytree
@@ -59,7 +59,9 @@ def loss_of(
         weights = {name: quantized.rounded[name] for name in names}
         found: list[Tensor] = []
         with watching(weights, watcher), contextlib.suppress(Error):  # Eager may reject a call.
-            for result in run_calls(declarations, attributes, state, calls, weights):
+            for result in run_calls(
+                declarations, attributes, state, manifest.python, calls, weights
+            ):
                 leaves = filter(torch.is_tensor, pytree.tree_leaves(result))
                 found += [x.to(torch.float64, copy=True) for x in leaves if x.is_floating_point()]
         return found

@@ -1,4 +1,4 @@
-"""The error that `verify` raises."""
+"""The error that `verify` and the check of an export raise."""
 
 from collections.abc import Sequence
 

@@ -5,23 +5,20 @@ of a call, and also returns each value that one of the user's lines hands on to 
 through partitioning like any method, so its kernels and delegates are those of the file.
 """
 
-import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 from attrs import evolve, frozen
 from torch.export import Dim
 
-from multientry.builder import Builder
+from multientry.lowering.capture.model.declarations import Declarations, MethodDeclaration
 from multientry.lowering.ir.graph import Body, Function, Node, Op, Value, operands, values
 from multientry.lowering.ir.observers import observing
-from multientry.program import Program
-from multientry.sessions.binding import captured_log
-from multientry.sessions.session import Session, load
+from multientry.lowering.ir.options import Options
 from multientry.verification.comparison import Difference, Tolerance, differences, widest
+from multientry.verification.programs import exported, loaded
 from multientry.verification.steps import Budget, Step
 
 # The scratch of one probe, which plans each tensor for its largest size.
@@ -41,7 +38,7 @@ class Prober:
 
     function: Function
     stage: str
-    backend: str
+    backend: Any
     budget: Budget
 
     def first_departure(self, steps: Sequence[Step], tolerance: Tolerance) -> Departure | None:
@@ -60,8 +57,7 @@ class Prober:
             inputs = [_as_tensor(scope[operand]) for operand in needed]
             if nodes not in probes:
                 probes[nodes] = self._exported(_with_parameters(body, needed, inputs), inputs)
-            with captured_log():
-                results = probes[nodes](*inputs)
+            results = probes[nodes](*inputs)
             for (operand, step), actual in zip(shown.items(), results, strict=True):
                 for difference in differences("", actual, scope[operand], tolerance):
                     return Departure(step, difference)
@@ -92,21 +88,14 @@ class Prober:
             sizes = zip(value.shape, self.function.ranges.largest(value.shape), strict=True)
             return [None if size == most else Dim.DYNAMIC(max=most) for size, most in sizes]
 
-        builder = Builder()
-        builder.method(
-            lambda s, *given: (0,) * len(body.results),
-            example=tuple(inputs),
-            dynamic_shapes={"given": list(map(dims, body.parameters))},
-            name="probe",
+        shapes = {"given": list(map(dims, body.parameters))}
+        method = MethodDeclaration(
+            "probe", lambda s, *given: (0,) * len(body.results), True, tuple(inputs), shapes
         )
+        declarations = Declarations(torch.nn.Module(), entry_points=(method,))
         with observing(swap):
-            return loaded(builder.export(self.backend, verify=False)).probe
-
-
-def loaded(program: Program) -> Session:
-    with tempfile.TemporaryDirectory() as folder:
-        program.save(Path(folder, "model.pte"))
-        return load(Path(folder, "model.pte"))
+            program = loaded(exported(declarations, Options(self.backend, "shared", None)))
+        return lambda *given: program.call("probe", (given, {}))
 
 
 def _handed_on(part: list[Step], readers: dict[Any, set[Node]]) -> Iterator[tuple[Any, Step]]:

@@ -1,24 +1,40 @@
 """Running calls on a session and in eager side by side, and shortening a sequence that differs."""
 
 import itertools
+import re
+import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
+from attrs import evolve
 
-from multientry.lowering.capture.model.trees import flatten
-from multientry.sessions.binding import captured_log
+from multientry.lowering.capture.model.eager import Arguments, Context
+from multientry.lowering.capture.model.trees import flatten, map_leaves
 from multientry.sessions.parameters import binder
-from multientry.sessions.session import Session
-from multientry.state.errors import Error
-from multientry.verification.calls import Arguments, Call
-from multientry.verification.comparison import Difference, Tolerance, differences
+from multientry.state.errors import Error, Refusal
+from multientry.state.manifest import RESET_STATE
+from multientry.verification.calls import Call
+from multientry.verification.comparison import THE_CALL, Difference, Tolerance, differences
 from multientry.verification.eager import Eager
-from multientry.verification.rounding import Rounding
+from multientry.verification.programs import Running
+from multientry.verification.rounding import Outcome, Rounding
+from multientry.verification.watching import Unfinished, Watcher
 
 # How many sequences are tried, shortest first, after no more calls can be dropped.
 _SEARCHED = 100
+_SHORTENING_SECONDS = 10
+# Eager takes up to this many times as long with noise.
+_NOISE_SLOWDOWN = 50
+# A larger buffer is not searched for a new NaN, which would take longer than most calls.
+_SEARCHED_ELEMENTS = 2**16
+# A file refuses a call because eager raises an error, or at a limit of its own such as
+# `max_length`. These are the checks that stand for an error.
+_AS_EAGER_WOULD = re.compile(r"call: \w*(Error|Exception)\b|out of range|sizes.* not fit")
+_BUFFER = "buffer "
 
 
 class Diverged(Exception):
@@ -27,20 +43,25 @@ class Diverged(Exception):
 
 
 class Replay:
-    """A session and eager, in step. A method that finds a difference raises `Diverged`.
+    """A program and eager, in step. A method that finds a difference raises `Diverged`.
 
-    `call_file` runs a call on the session's state. Replace it to run the calls another way.
+    For each method, `compared` counts calls, `rejected` those that eager rejected or did not
+    finish, and `refused` those that only the program refused, at a limit that it states.
     """
 
-    def __init__(self, session: Session, eager: Eager, tolerance: Tolerance) -> None:
-        self.session, self.eager, self.tolerance = session, eager, tolerance
-        self.call_file: Callable[[str, Arguments], Any] = self._call_session
-        self._signatures = {m.name: m.signature for m in session._runner.manifest.methods}
-        self._loaded = session.snapshot()
+    def __init__(
+        self, program: Running, eager: Eager, tolerance: Tolerance, watcher: Watcher
+    ) -> None:
+        self.program, self.eager, self.tolerance, self.watcher = program, eager, tolerance, watcher
+        self._signatures = {m.name: m.signature for m in program.manifest.methods}
+        self._binders = {name: binder(name, each) for name, each in self._signatures.items()}
         self._calls: list[Call] = []
-        self._rounding = Rounding(eager, self._signatures)
+        self._rounding = Rounding(eager, self._noisy_outcome, tolerance.noise_bits)
+        self._nans = 0
+        self._is_in_step = False
         self.compared: Counter[str] = Counter()
         self.rejected: Counter[str] = Counter()
+        self.refused: Counter[str] = Counter()
         self.last_rejection: dict[str, str] = {}
 
     def run(self, calls: Iterable[Call]) -> None:
@@ -49,59 +70,76 @@ class Replay:
             self.step(call)
 
     def restart(self) -> None:
-        self.session.restore(self._loaded)
+        if self._is_in_step and not self._calls:
+            return
+        self.program.call(RESET_STATE, ((), {}))
         self.eager.restart()
-        self._calls = []
-        self._rounding = Rounding(self.eager, self._signatures)
-        self._expect_none(self._state_differences())
+        self._calls, self._is_in_step = [], False
+        self._rounding = Rounding(self.eager, self._noisy_outcome, self.tolerance.noise_bits)
+        expected, stray = self._eager_state()
+        if found := self._differences(self._state(), expected, self.tolerance) + stray:
+            raise Diverged((), found)
+        self._nans, self._is_in_step = _nans(expected), True
 
-    def step(self, call: Call, rejects_nan: bool = False) -> bool:
-        """Makes a call on both sides. If eager rejects it, returns False and changes neither."""
-        before, nans = self.eager.checkpoint(), _nans(self.eager.state()) if rejects_nan else 0
-        theirs = call.fresh_arguments()
+    def step(self, call: Call, rejects_nan: bool = False, must_be_new: bool = False) -> bool:
+        """Makes a call on both sides. If it is dropped, returns False and changes neither.
+
+        `rejects_nan` drops a call that makes a new NaN, and `must_be_new` one that takes no new
+        way through the code.
+        """
+        if not self._is_in_step:
+            return False
+        before, jumps = self.eager.checkpoint, len(self.watcher.jumps)
+        observer = nullcontext if call.scripted else partial(self.watcher.watching, call.method)
         try:
-            expected = self.eager.call(call.method, *theirs)
-            if rejects_nan and _nans([expected, theirs, self.eager.state()]) > nans:
-                raise ArithmeticError("the result is not a number")
-        except Exception as error:
-            self.eager.install(before)
+            returned = self._returned(call, *self.eager.call(call, observer=observer))
+        except (Exception, Unfinished) as error:
+            self.eager.return_to(before)
             if call.scripted:
                 self._expect_refusal(call, error)
-            self.rejected[call.method] += 1
-            self.last_rejection[call.method] = _summary(error)
+            return self._drop(self.rejected, call, _summary(error))
+        state, stray = self._eager_state()
+        nans = _nans(state)
+        if must_be_new and len(self.watcher.jumps) == jumps:
+            self.eager.return_to(before)
             return False
-        self._calls.append(call)
-        ours = call.fresh_arguments()
+        if rejects_nan and nans + _nans(returned["result"]) > self._nans:
+            self.eager.return_to(before)
+            return self._drop(self.rejected, call, "a result that is not a number")
+        arguments = call.fresh_arguments()
         try:
-            actual = self.call_file(call.method, ours)
+            result = self.program.call(call.method, arguments)
         except Error as error:
-            if self.eager.is_past_max_length():
-                self.eager.install(before)
-                self._calls.pop()
-                return False
-            detail = f"eager accepts it, but the file does not. {error}"
-            raise Diverged(self._calls, [Difference("the call", detail, error.line)]) from None
-        found = [*self._state_differences()]
-        found += differences("result", actual, expected, self.tolerance)
-        found += self._argument_differences(call.method, ours, theirs)
-        if not self._is_rounding(found):
-            self._expect_none(found)
+            self._expect_limit(call, error)
+            self.eager.return_to(before)
+            return self._drop(self.refused, call, error.cause)
+        self._calls.append(call)
+        self._compare(
+            self._state() | self._returned(call, result, arguments), state | returned, stray
+        )
+        self._nans = nans
         self.compared[call.method] += 1
         return True
 
     def shortest(self, failure: Diverged) -> Diverged:
         """The shortest failing sequence found among the subsequences of this one."""
         whole, size = failure.calls, len(failure.calls) // 2
+        deadline = time.thread_time() + _SHORTENING_SECONDS
+
+        def first(candidates: Iterable[Sequence[Call]]) -> Diverged | None:
+            in_time = itertools.takewhile(lambda _: time.thread_time() < deadline, candidates)
+            return next(filter(None, map(self.failure_of, in_time)), None)
+
         while size:
             calls = failure.calls
             # The last call is the one that shows the difference.
             starts = range(0, len(calls) - 1, size)
             candidates = (calls[:i] + calls[min(i + size, len(calls) - 1) :] for i in starts)
-            shorter = _first(self.failure_of, candidates)
+            shorter = first(candidates)
             failure, size = shorter or failure, size if shorter else size // 2
         lengths = range(1, len(failure.calls))
         searched = itertools.chain.from_iterable(itertools.combinations(whole, n) for n in lengths)
-        return _first(self.failure_of, itertools.islice(searched, _SEARCHED)) or failure
+        return first(itertools.islice(searched, _SEARCHED)) or failure
 
     def failure_of(self, calls: Sequence[Call]) -> Diverged | None:
         try:
@@ -110,61 +148,103 @@ class Replay:
             return failure
         return None
 
-    def _call_session(self, method: str, arguments: Arguments) -> Any:
-        args, kwargs = arguments
-        with captured_log():
-            return self.session.call(method, *args, **kwargs)
+    def _drop(self, counts: Counter[str], call: Call, reason: str) -> bool:
+        counts[call.method] += 1
+        self.last_rejection[call.method] = reason
+        return False
 
-    def _expect_refusal(self, call: Call, error: Exception) -> None:
+    def _compare(self, actual: Outcome, expected: Outcome, stray: list[Difference]) -> None:
+        tolerance = evolve(self.tolerance, spreads_nan=not self._calls[-1].scripted)
+        found = self._differences(actual, expected, tolerance)
+        if not (found or stray):
+            return
+        # Until this difference is explained, the two sides are not in the same state.
+        self._is_in_step = False
+        if stray or not self._is_rounding(found, expected, self._calls):
+            raise Diverged(self._calls, found + stray)
+        self._is_in_step = self._follow_eager(found, expected)
+
+    def _follow_eager(self, found: Sequence[Difference], expected: Outcome) -> bool:
+        """Gives the program eager's values where rounding has parted them, if it can take them."""
         try:
-            self.call_file(call.method, call.fresh_arguments())
-            detail = f"the file accepts it, but eager does not ({_summary(error)})."
-            found = [Difference("the call", detail)]
+            for where in (d.where for d in found if d.where.startswith(_BUFFER)):
+                name = where.removeprefix(_BUFFER)
+                self.program.state[name] = self.eager.state()[0][name]
         except Error:
-            found = [*self._state_differences()]
-            if self._is_rounding(found):
-                return
+            return False
+        return True
+
+    def _expect_limit(self, call: Call, error: Error) -> None:
+        """The program has refused a call that eager accepts."""
+        if isinstance(error, Refusal) and not _AS_EAGER_WOULD.search(error.cause):
+            return
+        detail = f"eager accepts it, but the file does not. {error}"
+        found, calls = [Difference(THE_CALL, detail, error.line)], [*self._calls, call]
+        self._is_in_step = False
+        if not self._is_rounding(found, {}, calls):
+            raise Diverged(calls, found) from None
+        self._is_in_step = isinstance(error, Refusal)
+
+    def _expect_refusal(self, call: Call, error: BaseException) -> None:
+        self._is_in_step = False
+        try:
+            self.program.call(call.method, call.fresh_arguments())
+            detail = f"the file accepts it, but eager does not ({_summary(error)})."
+            found = [Difference(THE_CALL, detail)]
+        except Error:
+            found = self._differences(self._state(), self._eager_state()[0], self.tolerance)
         if found:
             raise Diverged([*self._calls, call], found)
+        self._is_in_step = True
 
-    def _state_differences(self) -> Iterator[Difference]:
-        actual = self.session.state._live()
-        for name, tensor in self.eager.state().items():
-            if name not in actual:  # No call reads it in this form of the state.
-                continue
-            pair = actual[name], tensor
-            if name in self.tolerance.rounded:
-                pair = pair[0].float(), pair[1].float()
-            yield from differences(f"buffer {name}", *pair, self.tolerance)
-        for name in self.eager.stray_writes():
-            yield Difference(f"buffer {name}", "eager changes it, but it is not state in the file.")
+    def _is_rounding(
+        self, found: Sequence[Difference], expected: Outcome, calls: Sequence[Call]
+    ) -> bool:
+        return bool(self.tolerance.noise_bits) and self._rounding.explains(found, expected, calls)
 
-    def _argument_differences(
-        self, method: str, ours: Arguments, theirs: Arguments
-    ) -> Iterator[Difference]:
-        signature = self._signatures[method]
-        parameters, bind = signature.parameters, binder(method, signature)
-        for parameter, actual, eager in zip(parameters, bind(*ours), bind(*theirs), strict=True):
-            yield from differences(f"argument {parameter.name}", actual, eager, self.tolerance)
+    def _noisy_outcome(self, call: Call, noise: Context) -> Outcome:
+        observer = partial(self.watcher.watching, call.method, _NOISE_SLOWDOWN)
+        returned = self._returned(call, *self.eager.call(call, noise, observer))
+        return self._eager_state()[0] | returned
 
-    def _is_rounding(self, found: Sequence[Difference]) -> bool:
-        return self.tolerance.allows_rounding and self._rounding.explains(found, self._calls)
+    def _state(self) -> Outcome:
+        return self._buffers(self.program.state._live())
 
-    def _expect_none(self, found: Iterable[Difference]) -> None:
-        if listed := list(found):
-            raise Diverged(self._calls, listed)
+    def _eager_state(self) -> tuple[Outcome, list[Difference]]:
+        state, changed = self.eager.state()
+        detail = "eager changes it, but it is not state in the file."
+        return self._buffers(state), [Difference(_BUFFER + name, detail) for name in changed]
 
+    def _buffers(self, state: dict[str, Any]) -> Outcome:
+        rounded = self.tolerance.rounded
+        return {_BUFFER + n: x.float() if n in rounded else x for n, x in state.items()}
 
-def _first(
-    attempt: Callable[[Sequence[Call]], Diverged | None], candidates: Iterator[Sequence[Call]]
-) -> Diverged | None:
-    return next(filter(None, map(attempt, candidates)), None)
+    def _returned(self, call: Call, result: Any, arguments: Arguments) -> Outcome:
+        parameters = self._signatures[call.method].parameters
+        given = zip(parameters, self._binders[call.method](*arguments), strict=True)
+        returned = {"result": result} | {f"argument {each.name}": value for each, value in given}
+        # A container in the result may be the model's own, which later calls change.
+        return map_leaves(lambda leaf: leaf, returned)
+
+    def _differences(
+        self, actual: Outcome, expected: Outcome, tolerance: Tolerance
+    ) -> list[Difference]:
+        # The file lacks a value that no call reads in this form of the state.
+        shared = [where for where in expected if where in actual]
+        return [d for w in shared for d in differences(w, actual[w], expected[w], tolerance)]
 
 
 def _nans(tree: Any) -> int:
-    tensors = [leaf for leaf in flatten(tree) if isinstance(leaf, torch.Tensor)]
-    return sum(int(torch.count_nonzero(tensor != tensor)) for tensor in tensors)
+    count = 0
+    for leaf in flatten(tree):
+        if isinstance(leaf, float):
+            count += leaf != leaf
+        elif isinstance(leaf, torch.Tensor) and leaf.numel() <= _SEARCHED_ELEMENTS:
+            count += int(torch.count_nonzero(leaf != leaf))
+    return count
 
 
-def _summary(error: Exception) -> str:
+def _summary(error: BaseException) -> str:
+    if isinstance(error, Unfinished):
+        return "a loop that did not end"
     return f"{type(error).__name__}: {error}".splitlines()[0].rstrip(". ")

@@ -1,134 +1,130 @@
-"""Telling a fault from rounding, by what float32 eager itself loses to float64.
+"""Telling a fault from a difference that any right file may have.
 
-The norm of values near 4,000, for one, keeps only a few digits in float32, and the file may round
-them another way. Eager is run again only when a difference is beyond the tolerance.
+Rounding can cost most digits of a result, tip a comparison, or grow without limit in a chaotic
+recurrence. And some operators have several right results. One test covers all of these: eager
+makes the calls again with `Noise`, and where it then differs from itself, so may the file.
+This happens only when a difference is beyond the tolerance.
 """
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
-from attrs import define
+from attrs import Factory, define
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
-from multientry.lowering.capture.model.trees import map_leaves
-from multientry.sessions.parameters import binder
-from multientry.state.signature import Signature
+from multientry.lowering.capture.model.eager import Checkpoint
 from multientry.verification.calls import Call
-from multientry.verification.comparison import Difference, Excess, named_leaves, widest
-from multientry.verification.eager import WIDER, Eager
+from multientry.verification.comparison import (
+    THE_CALL,
+    Difference,
+    Excess,
+    Tolerance,
+    differences,
+    distance,
+)
+from multientry.verification.eager import Eager
+from multientry.verification.noise import Noise
+from multientry.verification.watching import Unfinished
 
-# A kernel that adds in order typically loses ten times what eager's pairwise sums do.
-_FACTOR = 32
-# Eager may round well by luck, so its loss is also measured with the arguments scaled by these.
-_SCALES = (1.0, 0.99, 0.98, 0.97, 0.96, 0.95, 0.94, 0.93)
-# After two measurements, luck cannot account for a difference this many times the allowance.
-_HOPELESS = 64
+# A comparison that can tip does so in about every second run.
+_RUNS = 24
+# Most differences are explained within this many runs, which therefore keep their state.
+_KEPT_RUNS = 4
+# The file may be this many times further from eager than the furthest run.
+_FACTOR = 2
+_EXACT = Tolerance(0, 0)
+
+# The buffers, the result and the arguments after a call, by their names in a `Difference`.
+Outcome = dict[str, Any]
 
 
 @define
 class _Run:
-    """Eager in one precision. It keeps its state, so it makes each call of a sequence once."""
+    """Eager with one seed of noise, after the first `done` calls of the sequence."""
 
-    scale: float
-    is_wide: bool
     done: int = 0
-    state: Any = None
-    returned: Any = None
+    checkpoint: Checkpoint = Factory(Checkpoint)
 
 
 class Rounding:
-    """Serves one sequence of calls from the initial state, which may grow between questions."""
+    """Serves one sequence of calls from the initial state, which may grow between questions.
 
-    def __init__(self, eager: Eager, signatures: Mapping[str, Signature]) -> None:
-        self._eager, self._signatures = eager, signatures
-        self._pairs = [(_Run(scale, False), _Run(scale, True)) for scale in _SCALES]
-
-    def explains(self, found: Sequence[Difference], calls: Sequence[Call]) -> bool:
-        """Whether rounding accounts for every element that differs after the last of `calls`."""
-        excesses = {
-            d.where: d.excess for d in found if d.excess and d.excess.amounts.isfinite().all()
-        }
-        if not found or len(excesses) < len(found):
-            return False
-        kept = self._eager.checkpoint()
-        try:
-            return self._covers(excesses, calls)
-        finally:
-            self._eager.install(kept)
-
-    def _covers(self, excesses: dict[str, Excess], calls: Sequence[Call]) -> bool:
-        amounts = torch.cat([excess.amounts for excess in excesses.values()])
-        allowed = torch.zeros_like(amounts)
-        for number, pair in enumerate(self._pairs):
-            try:
-                narrow, wide = (self._outcome(run, calls) for run in pair)
-                losses = [_loss(narrow[w], wide[w])[e.positions] for w, e in excesses.items()]
-            except Exception:  # The code may not run in float64, or on the scaled arguments.
-                return False
-            allowed = torch.maximum(allowed, _FACTOR * torch.cat(losses))
-            if (amounts <= allowed).all():
-                return True
-            if number and amounts.max() > _HOPELESS * allowed.max():
-                break
-        return False
-
-    def _outcome(self, run: _Run, calls: Sequence[Call]) -> dict[str, Any]:
-        """Each buffer, result and argument after the last call, by the name of its difference."""
-
-        def prepared(leaf: Any) -> Any:
-            if not (isinstance(leaf, Tensor) and leaf.dtype in WIDER):
-                return leaf
-            return (leaf * run.scale).to(WIDER[leaf.dtype] if run.is_wide else leaf.dtype)
-
-        eager = self._eager
-        if run.done:
-            eager.install(run.state)
-        else:
-            eager.restart()
-        for call in calls[run.done :]:
-            args, kwargs = map_leaves(prepared, call.fresh_arguments())
-            if run.is_wide:  # Before each call, as a reset brings back float32.
-                eager.widen()
-            result = eager.call(call.method, args, kwargs, _Precision(run.is_wide))
-            run.returned = [*named_leaves("result", result)]
-            signature = self._signatures[call.method]
-            bound = binder(call.method, signature)(args, kwargs)
-            for parameter, value in zip(signature.parameters, bound, strict=True):
-                run.returned += named_leaves(f"argument {parameter.name}", value)
-        run.done, run.state = len(calls), eager.checkpoint()
-        return dict(run.returned) | {f"buffer {name}": x for name, x in eager.state().items()}
-
-
-def _loss(narrow: Tensor | float, wide: Tensor | float) -> Tensor:
-    if widest(narrow).shape != widest(wide).shape:
-        raise ValueError("the shape depends on the precision")
-    return (widest(narrow) - widest(wide)).abs().nan_to_num(nan=0, posinf=0).reshape(-1)
-
-
-class _Precision(TorchFunctionMode):
-    """If `is_wide`, computes in float64 wherever the code has or asks for float32.
-
-    The float32 run has this mode too, because some of PyTorch's layers take another path under any.
+    `outcome_of(call, context)` makes a call in eager. A float32 loses `bits` bits to noise.
     """
 
-    def __init__(self, is_wide: bool) -> None:
-        super().__init__()
-        self._is_wide = is_wide
+    def __init__(self, eager: Eager, outcome_of: Callable[..., Outcome], bits: int) -> None:
+        self._eager, self._outcome_of, self._bits = eager, outcome_of, bits
+        self._runs: dict[int, _Run] = {}
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not self._is_wide:
-            return func(*args, **kwargs or {})
-        func = Tensor.double if func is Tensor.float else func
-        return _wider(func(*_wider(args), **_wider(kwargs or {})))
+    def explains(
+        self, found: Sequence[Difference], expected: Outcome, calls: Sequence[Call]
+    ) -> bool:
+        """`found` is how the file departs from `expected` after the last of `calls`."""
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._eager.return_to, self._eager.checkpoint)
+            return self._explains(found, expected, calls)
+
+    def _explains(
+        self, found: Sequence[Difference], expected: Outcome, calls: Sequence[Call]
+    ) -> bool:
+        # For each difference that is still open, the furthest that a run has taken each element.
+        spreads = dict.fromkeys(found, torch.tensor(0.0))
+        bits = self._bits
+        for number in range(_RUNS):
+            try:
+                noisy = self._outcome(number, bits, calls)
+            except (Exception, Unfinished):
+                if found[0].where == THE_CALL:
+                    return True
+                # The code checks its numbers, as that probabilities add up to 1.
+                bits = max(bits - 2, 1)
+                continue
+            for where, value in expected.items():
+                if any(difference.is_within(where) for difference in spreads):
+                    for own in differences(where, noisy.get(where, ...), value, _EXACT):
+                        _widen(spreads, own)
+            if not spreads:
+                return True
+        return False
+
+    def _outcome(self, number: int, bits: int, calls: Sequence[Call]) -> Outcome:
+        run = self._runs.pop(number, None)
+        if run is None or run.done >= len(calls):
+            run = _Run()
+        self._eager.return_to(run.checkpoint)
+        for index in range(run.done, len(calls)):
+            outcome = self._outcome_of(calls[index], partial(Noise, index * _RUNS + number, bits))
+        if number < _KEPT_RUNS:
+            self._runs[number] = _Run(len(calls), self._eager.checkpoint)
+        return outcome
 
 
-def _wider(arg: Any) -> Any:
-    if type(arg) in (list, tuple):
-        return type(arg)(map(_wider, arg))
-    if type(arg) is dict:
-        return {key: _wider(item) for key, item in arg.items()}
-    if isinstance(arg, Tensor):
-        return arg.to(WIDER[arg.dtype]) if arg.dtype in WIDER else arg
-    return WIDER.get(arg, arg) if isinstance(arg, torch.dtype) else arg
+def _widen(spreads: dict[Difference, Tensor], own: Difference) -> None:
+    """Takes in one of eager's own differences, and drops those of the file that it explains."""
+    for difference in [each for each in spreads if each.is_within(own.where)]:
+        if own.excess is None:  # A shape, a type or a Python int has changed.
+            del spreads[difference]
+        elif difference.excess is not None:
+            spread = spreads[difference] = torch.maximum(spreads[difference], _spread(own.excess))
+            if _is_covered(difference.excess, spread):
+                del spreads[difference]
+
+
+def _spread(excess: Excess) -> Tensor:
+    return distance(excess.actual, excess.eager)
+
+
+def _is_covered(excess: Excess, spread: Tensor) -> bool:
+    own = spread[excess.positions]
+    eager = excess.eager[excess.positions]
+    if not (eager.is_floating_point() or eager.is_complex()):
+        return bool((own > 0).all())
+    # A few runs say little about how far one unstable element can go, so it gets the furthest of
+    # any. One that has lost all its digits can be anything.
+    is_unstable = own > excess.allowed
+    reach = torch.where(is_unstable, spread.max(), own)
+    is_lost = is_unstable & (own >= eager.abs() / 2)
+    return bool(((excess.amounts <= _FACTOR * reach) | is_lost).all())

@@ -2,22 +2,23 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from attrs import define, evolve, field, frozen
 from torch import Tensor
 
+from multientry.lowering.capture.model.eager import Arguments
 from multientry.lowering.capture.model.eager_log import EagerLog
 from multientry.lowering.ir.graph import Function, Node, Op, pruned, values, walk
-from multientry.lowering.ir.interpreter import Scope, interpret
-from multientry.sessions.arguments import flattener, mutated_inputs
+from multientry.lowering.ir.interpreter import Scope
 from multientry.sessions.results import assembler
-from multientry.sessions.tensors import write_back
 from multientry.state.manifest import Manifest
-from multientry.verification.calls import Arguments, Call
+from multientry.verification.calls import Call
 from multientry.verification.comparison import Difference, named_leaves
 from multientry.verification.logs import Log
+from multientry.verification.programs import InInterpreter
 from multientry.verification.replay import Diverged, Replay
 
 # The limits of the search for a line: its thread's time, and the tensors of one call.
@@ -69,29 +70,21 @@ def interpreted(
     replay: Replay, graphs: Mapping[str, Function], calls: Sequence[Call], budget: Budget
 ) -> Interpreted:
     """Replays the calls with these graphs in place of the file's methods."""
-    manifest, steps = replay.session._runner.manifest, list[Step]()
-    state = dict(zip((b.name for b in manifest.blocks), replay.session._blocks, strict=True))
+    manifest, steps = replay.program.manifest, list[Step]()
 
     def watch(node: Node, scope: Scope) -> None:
         steps.append(Step(node, scope))
         made = () if node.op is Op.VIEW or node.blocks else values(node.results)
         budget.spend(sum(scope[value].nbytes for value in made))
 
-    def call(method: str, arguments: Arguments) -> Any:
-        steps.clear()
-        budget.start_call()
-        signature = manifest.public_methods()[method].signature
-        inputs, given = flattener(method, signature)(*arguments)
-        results = interpret(graphs[method], inputs, state, watch)
-        for index in mutated_inputs(signature.inputs()):
-            write_back(given[index], inputs[index])
-        return assembler(signature.result)(results)
+    class Recorded(InInterpreter):
+        def call(self, method: str, arguments: Arguments) -> Any:
+            steps.clear()
+            budget.start_call()
+            return super().call(method, arguments)
 
-    original, replay.call_file = replay.call_file, call
-    try:
-        failure = replay.failure_of(calls)
-    finally:
-        replay.call_file = original
+    program = Recorded(manifest, graphs, watch)
+    failure = Replay(program, replay.eager, replay.tolerance, replay.watcher).failure_of(calls)
     return Interpreted(failure, graphs[(failure.calls if failure else calls)[-1].method], steps)
 
 
@@ -103,9 +96,11 @@ def eager_log(replay: Replay, calls: Sequence[Call], budget: Budget) -> Log:
         budget.spend(tensor.nbytes)
         log.append((line, tensor.clone(memory_format=torch.contiguous_format)))
 
-    replay.run(calls[:-1])
+    replay.eager.restart()
+    for call in calls[:-1]:
+        replay.eager.call(call)
     budget.start_call()
-    replay.eager.call(calls[-1].method, *calls[-1].fresh_arguments(), EagerLog(note))
+    replay.eager.call(calls[-1], observer=partial(EagerLog, note))
     return log
 
 

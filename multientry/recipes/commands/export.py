@@ -9,13 +9,13 @@ import torch
 from attrs import frozen
 
 from multientry.builder import Builder
+from multientry.notes import note
 from multientry.recipes.commands import hub
 from multientry.recipes.common import agree
 from multientry.recipes.language import preparing
 from multientry.recipes.language.causal import causal_lm
 from multientry.recipes.language.seq2seq import encoder_decoder
 from multientry.recipes.language.vision import vision_language
-from multientry.recipes.notes import note
 from multientry.sessions.session import load
 from multientry.state.errors import Error
 

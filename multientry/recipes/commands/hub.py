@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import transformers
 
-from multientry.recipes.notes import note
+from multientry.notes import note
 from multientry.state.errors import Error
 from multientry.state.files import write_atomically
 

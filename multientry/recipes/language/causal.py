@@ -6,6 +6,7 @@ from typing import Any, Literal
 import torch
 
 from multientry.builder import Builder
+from multientry.notes import note
 from multientry.recipes.common import check_sizes
 from multientry.recipes.language import methods, preparing
 from multientry.recipes.language.batches import BatchCache, BatchDecoder, check_batch
@@ -15,7 +16,6 @@ from multientry.recipes.language.cache.model_cache import ModelCache
 from multientry.recipes.language.decoder import Decoder
 from multientry.recipes.language.eager_check import check_against_eager, check_rings
 from multientry.recipes.language.lora import as_state
-from multientry.recipes.notes import note
 from multientry.state import limits
 from multientry.state.errors import Error
 

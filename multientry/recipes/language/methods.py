@@ -10,10 +10,10 @@ from torch import nn
 
 from multientry.builder import Builder
 from multientry.lowering.capture.model.declarations import EntryPoint, MethodDeclaration
+from multientry.notes import note
 from multientry.recipes.common import with_dynamic_length
 from multientry.recipes.generation import sampling
 from multientry.recipes.language.decoder import Decoder
-from multientry.recipes.notes import note
 
 # Without this constant, a runner refuses the file.
 _RUNNER_NEEDS = "get_max_seq_len"

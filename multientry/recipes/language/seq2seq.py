@@ -9,6 +9,7 @@ import transformers
 from torch import nn
 
 from multientry.builder import Builder
+from multientry.notes import note
 from multientry.recipes.common import check_sizes, with_dynamic_length
 from multientry.recipes.language import methods, preparing
 from multientry.recipes.language.cache import model_cache
@@ -16,7 +17,6 @@ from multientry.recipes.language.cache.kv_cache import Feed, KVCache, Rows, requ
 from multientry.recipes.language.causal import check_size
 from multientry.recipes.language.decoder import Decoder, check_tokens
 from multientry.recipes.language.eager_check import check_against_eager
-from multientry.recipes.notes import note
 from multientry.state.errors import Error
 
 

@@ -1,4 +1,4 @@
-"""Telling the user what a recipe leaves out."""
+"""Telling the user what a recipe or the check of an export leaves out."""
 
 import warnings
 
