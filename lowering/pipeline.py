@@ -19,7 +19,7 @@ from multientry.lowering.capture.model.declarations import (
 from multientry.lowering.capture.model.encoders import zeros_in_padded_rows
 from multientry.lowering.capture.program import capture
 from multientry.lowering.emit.container import assemble
-from multientry.lowering.emit.method import emit_method
+from multientry.lowering.emit.method import MethodSource, emit_method
 from multientry.lowering.emit.segments import Segments
 from multientry.lowering.ir.constants import weights_digest
 from multientry.lowering.ir.graph import Function, pruned
@@ -64,6 +64,7 @@ class _Shared:
     folded: dict[Any, Any]
     segments: Segments
     report: Progress
+    for_runners: frozenset[str]
 
 
 def lower(
@@ -87,7 +88,8 @@ def lower(
                 declarations, attributes, state, captured.python, options.calibration
             ),
         )
-        shared = _Shared(options, layout, Quantizer(weights.quantized), {}, Segments(), report)
+        quantizer, for_runners = Quantizer(weights.quantized), declarations.for_runners
+        shared = _Shared(options, layout, quantizer, {}, Segments(), report, for_runners)
         lowered = [_lower_method(entry, shared) for entry in methods]
         report("write", "")
         packed = shared.segments.pack()
@@ -160,10 +162,14 @@ def _lower_method(entry: Entry, shared: _Shared) -> tuple[Method, Any]:
     placed = place(function, state, is_shared)
     scratch = plan(placed, state)
     touched, read, written = costs.touched(placed), costs.read(placed), set(placed.stored)
+    # A method that reads or writes the marker itself is a reset, or the test for one.
+    marker = layout.marker if touched & state and layout.marker not in touched else None
+    touched |= {marker} if marker else set()
     numbers = tuple(number for number, value in enumerate(layout.values) if value in touched)
     blocks = {layout.values[number]: layout.blocks[number] for number in numbers}
     state_bytes = layout.nbytes if is_shared and blocks else 0
-    code, checks = emit_method(placed, scratch, blocks, state_bytes, shared.segments)
+    source = MethodSource(placed, entry.signature, blocks, marker, name not in shared.for_runners)
+    code, checks = emit_method(source, scratch, state_bytes, shared.segments)
     method = Method(
         name,
         entry.role,

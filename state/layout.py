@@ -12,6 +12,12 @@ ALIGNMENT = 16
 # XNNPACK's kernels may read this far past the end of a tensor.
 OVERREAD = 16
 
+# The last block is the marker, one int32. `reset_state` sets it to WHOLE, which is neither 0, as
+# in fresh memory, nor 1, which Android passes for an input that is left out. A method sets it to
+# HALF_WRITTEN for as long as it is writing state.
+WHOLE = 0x6D656E74
+HALF_WRITTEN = 0x68616C66
+
 
 @frozen
 class Block:

@@ -20,6 +20,8 @@ SIZE_RANGES = 8
 FORMS = 256
 # and for each path through the branches on run-time values that cannot be merged.
 PATHS = 128
+# A call returns the leaves of every option of a choice, so each option makes all calls slower.
+CHOICES = 64
 
 SMALLER = "Work on smaller pieces, or lower the max of a Dim that the sizes depend on."
 

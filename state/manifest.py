@@ -13,8 +13,8 @@ from multientry.state.layout import Block, Buffer
 from multientry.state.reports import Constant, Cost
 from multientry.state.signature import GroupSpec, Signature
 
-# Version 2 added the checksum, `python` and `runtime`.
-FORMAT_VERSION = 2
+# Version 2 added the checksum, `python` and `runtime`. In version 3, methods guard themselves.
+FORMAT_VERSION = 3
 
 RESERVED_PREFIX = "multientry_"
 # Writes the initial values. With caller state it takes every block.
@@ -23,7 +23,7 @@ RESET_STATE = "reset_state"
 MANIFEST = "multientry_manifest"
 # Returns `Manifest.interface()`, as a string.
 INTERFACE = "multientry_interface"
-# Returns true if it sees what `reset_state` wrote to the last block, which holds no buffer.
+# Returns true if the state that it sees was reset, and no failed call has left it half written.
 READY = "multientry_ready"
 # After a failed call of a method with checks, returns the number, from 1, of the check that
 # refused it, or 0 if something else failed. It reads the start of the shared scratch arena.
@@ -32,7 +32,7 @@ FAILED_CHECK = "multientry_failed_check"
 
 @frozen
 class Check:
-    """A condition that a method tests before it writes any state."""
+    """A condition that a method tests before it writes state, except large state in a loop."""
 
     message: str
     line: str

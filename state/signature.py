@@ -1,7 +1,7 @@
 """What a method takes and returns."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 import torch
@@ -80,9 +80,11 @@ class GroupSpec:
     """A container. `keys` are a dict's keys or a named tuple's fields, in the items' order.
 
     A result that is None on some paths is "optional": a bool that says it is present, and a value.
+    One that differs in another way is a "choice": an int that says which option holds, and then all
+    the options. The leaves of what is absent travel too, and mean nothing.
     """
 
-    type: Literal["tuple", "list", "dict", "namedtuple", "optional"]
+    type: Literal["tuple", "list", "dict", "namedtuple", "optional", "choice"]
     items: "tuple[TensorSpec | NumberSpec | LiteralSpec | GroupSpec, ...]"
     keys: tuple[str | int, ...] = ()
     kind: Literal["group"] = "group"
@@ -90,13 +92,21 @@ class GroupSpec:
     def steps(self) -> list[str]:
         """How Python reaches each item."""
         keys = self.keys or range(len(self.items))
-        return [
-            f".{key}" if self.type in ("namedtuple", "optional") else f"[{key!r}]" for key in keys
-        ]
+        by_index = self.type in ("tuple", "list", "dict")
+        return [f"[{key!r}]" if by_index else f".{key}" for key in keys]
 
 
 Leaf = TensorSpec | NumberSpec | LiteralSpec
 Spec = TensorSpec | NumberSpec | LiteralSpec | GroupSpec
+
+
+def optional(value: Spec) -> GroupSpec:
+    return GroupSpec("optional", (NumberSpec("bool"), value), ("is_present", "value"))
+
+
+def choice(options: Sequence[Spec]) -> GroupSpec:
+    keys = (f"option_{number}" for number in range(len(options)))
+    return GroupSpec("choice", (NumberSpec("int"), *options), ("which", *keys))
 
 
 @frozen

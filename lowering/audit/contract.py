@@ -81,7 +81,7 @@ class Contract:
             fault = f"arena {STATE_ARENA} has {size} bytes, and state takes {self._end}"
             yield Finding("state offsets", plan.name, fault)
         writable = {self._block_of.get(name) for name in method.writes}
-        if method.name == RESET_STATE:
+        if method.writes or method.role == "reset" or method.name == RESET_STATE:
             writable.add(len(self._blocks) - 1)
         touchable, written = set(method.blocks), _written(steps)
         used = {index for step in steps for index in step.uses}

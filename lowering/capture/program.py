@@ -63,7 +63,7 @@ def capture(
         {entry.function.name: entry for entry in joined},
         sources,
         [source for source in ordered if source in state],
-        list(storage.buffers.values()),
+        storage.initial,
         [source for source in ordered if source in weights],
         storage.described(),
     )

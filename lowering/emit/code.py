@@ -13,6 +13,7 @@ class Code:
     def __init__(self) -> None:
         self.values: list[schema.EValue] = []
         self.instructions: list[schema.Instruction] = []
+        self.delegates: list[schema.BackendDelegate] = []
         self._operators: dict[str, int] = {}
         self._literals: dict[str, int] = {}
 
@@ -27,6 +28,9 @@ class Code:
             self._literals[key] = self.add(value)
         return self._literals[key]
 
+    def integer(self, number: int) -> int:
+        return self.literal(schema.Int(number))
+
     def instruct(self, instruction: Any) -> None:
         self.instructions.append(schema.Instruction(instruction))
 
@@ -35,31 +39,50 @@ class Code:
         index = self._operators.setdefault(operator, len(self._operators))
         self.instruct(schema.KernelCall(index, list(args)))
 
+    def compute(self, operator: str, *args: int) -> int:
+        """Calls an operator that gives a number, and returns the number's index."""
+        result = self.add(schema.Int(0))
+        self.call(operator, *args, result)
+        return result
+
+    def scalar(self, name: str, *args: int) -> int:
+        return self.compute(f"executorch_prim::{name}.Scalar", *args)
+
+    def resize(self, tensor: int, sizes: list[int]) -> None:
+        """Sets a tensor's sizes, and leaves its bytes."""
+        shape, no_format = self.literal(schema.IntList(sizes)), self.literal(schema.Null())
+        self.call("aten::empty.out", shape, no_format, tensor, tensor)
+
+    def jump(self, unless: int | None = None) -> schema.JumpFalseCall:
+        """A jump to wherever `land` is called."""
+        condition = self.literal(schema.Bool(False)) if unless is None else unless
+        jump = schema.JumpFalseCall(condition, 0)
+        self.instruct(jump)
+        return jump
+
+    def land(self, jump: schema.JumpFalseCall) -> None:
+        jump.destination_instruction = len(self.instructions)
+
     def branch(
         self, condition: int, if_true: Callable[[], Any], if_false: Callable[[], Any]
     ) -> None:
-        skip_true = self._jump(condition)
+        skip_true = self.jump(condition)
         if_true()
-        skip_false = self._jump(self.literal(schema.Bool(False)))
-        skip_true.destination_instruction = len(self.instructions)
+        skip_false = self.jump()
+        self.land(skip_true)
         if_false()
-        skip_false.destination_instruction = len(self.instructions)
+        self.land(skip_false)
 
     @contextmanager
     def loop(self, condition: int) -> Iterator[None]:
         start = len(self.instructions)
-        leave = self._jump(condition)
+        leave = self.jump(condition)
         yield
-        self._jump(self.literal(schema.Bool(False))).destination_instruction = start
-        leave.destination_instruction = len(self.instructions)
+        self.jump().destination_instruction = start
+        self.land(leave)
 
     def finish(
-        self,
-        name: str,
-        inputs: list[int],
-        outputs: list[int],
-        arenas: list[int],
-        delegates: list[schema.BackendDelegate],
+        self, name: str, inputs: list[int], outputs: list[int], arenas: list[int]
     ) -> schema.ExecutionPlan:
         operators = [schema.Operator(*operator.partition(".")[::2]) for operator in self._operators]
         chain = schema.Chain(inputs, outputs, self.instructions, None)
@@ -71,11 +94,6 @@ class Code:
             outputs,
             [chain],
             operators,
-            delegates,
+            self.delegates,
             [0, *arenas],
         )
-
-    def _jump(self, unless: int) -> schema.JumpFalseCall:
-        jump = schema.JumpFalseCall(unless, 0)
-        self.instruct(jump)
-        return jump

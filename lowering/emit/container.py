@@ -54,4 +54,4 @@ def assemble(
 
 def _returning(name: str, value: object, arenas: list[int]) -> schema.ExecutionPlan:
     code = Code()
-    return code.finish(name, [], [code.add(value)], arenas, [])
+    return code.finish(name, [], [code.add(value)], arenas)

@@ -1,16 +1,19 @@
 """One placed method as ExecuTorch instructions."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import sympy
 import torch
+from attrs import frozen
 from executorch.exir import schema
 from executorch.exir.passes import dim_order_ops_registry  # noqa: F401  (defines the operators)
 from executorch.exir.tensor import scalar_type_enum
 
 from multientry.lowering.emit.code import Code
 from multientry.lowering.emit.expressions import Expressions
+from multientry.lowering.emit.guards import Marker, guard, size_conditions
 from multientry.lowering.emit.segments import Segments
 from multientry.lowering.emit.tensors import Tensors, failed_check
 from multientry.lowering.ir.graph import Body, Delegate, Node, Op, Value, values, walk
@@ -20,6 +23,7 @@ from multientry.lowering.upstream.operators import schema_of
 from multientry.state import layout
 from multientry.state.errors import Refusal
 from multientry.state.manifest import Check
+from multientry.state.signature import Signature
 
 aten = torch.ops.aten
 _KERNELS = {
@@ -29,37 +33,64 @@ _KERNELS = {
 }
 
 
+@frozen(eq=False)
+class MethodSource:
+    """All that a method's instructions follow from.
+
+    `blocks` are those that it touches. It guards itself with `marker`, if it has one.
+    """
+
+    placed: Placed
+    signature: Signature
+    blocks: Mapping[Value, layout.Block]
+    marker: Value | None
+    needs_reset: bool
+
+
 def emit_method(
-    placed: Placed,
-    plan: Plan,
-    blocks: Mapping[Value, layout.Block],
-    state_bytes: int,
-    segments: Segments,
+    source: MethodSource, plan: Plan, state_bytes: int, segments: Segments
 ) -> tuple[schema.ExecutionPlan, tuple[Check, ...]]:
-    """`blocks` are those that the method touches. Those that the caller lends follow its inputs."""
-    emitter = _Emitter(placed, plan, blocks, segments)
-    inputs = [*placed.body.parameters, *(block for block in blocks if block in placed.lent)]
-    indices = [emitter.tensors.index(tensor) for tensor in (*inputs, *blocks)][: len(inputs)]
-    if any(node.check for node in walk(placed.body)):
-        emitter.mark(0)
-    for node in placed.body.nodes:
-        emitter.node(node)
-    outputs = [emitter.operand(result) for result in placed.body.results]
+    """The blocks that the caller lends follow the method's own inputs."""
+    placed, code = source.placed, Code()
+    emitter = Emitter(code, source, plan, segments)
+    inputs = [*placed.body.parameters, *(block for block in source.blocks if block in placed.lent)]
+    indices = [emitter.tensors.index(tensor) for tensor in (*inputs, *source.blocks)]
+    outputs = emitter.run()
+    method = code.finish(placed.name, indices[: len(inputs)], outputs, arenas(plan, state_bytes))
+    return method, tuple(emitter.checks)
+
+
+def arenas(plan: Plan, state_bytes: int) -> list[int]:
     # A loader takes no memory for an arena of no bytes, and then fails on the next.
-    arenas = [max(plan.nbytes, layout.ALIGNMENT), *([state_bytes] if state_bytes else [])]
-    code = emitter.code.finish(placed.name, indices, outputs, arenas, emitter.delegates)
-    return code, tuple(emitter.checks)
+    return [max(plan.nbytes, layout.ALIGNMENT), *([state_bytes] if state_bytes else [])]
 
 
-class _Emitter:
-    def __init__(
-        self, placed: Placed, plan: Plan, blocks: Mapping[Value, layout.Block], segments: Segments
-    ) -> None:
-        self.name, self.segments, self.code = placed.name, segments, Code()
-        self.tensors = Tensors(self.code, placed, plan, blocks, segments)
-        self.numbers = Expressions(self.code)
-        self.delegates: list[schema.BackendDelegate] = []
+class Emitter:
+    def __init__(self, code: Code, source: MethodSource, plan: Plan, segments: Segments) -> None:
+        self.source, self.segments, self.code = source, segments, code
+        self.name = source.placed.name
+        self.tensors = Tensors(code, source.placed, plan, source.blocks, segments)
+        self.numbers = Expressions(code)
         self.checks: dict[Check, int] = {}
+        self._marker: Marker | None = None
+
+    def run(self, conditions: Iterable[int] = ()) -> list[int]:
+        """Emits the guards, which start with `conditions`, and the body. Returns the results."""
+        source, body = self.source, self.source.placed.body
+        if any(node.check for node in walk(body)):
+            self.mark(0)
+        inputs = [self.tensors.index(tensor) for tensor in body.parameters]
+        sizes = size_conditions(self.code, inputs, [spec for _, spec in source.signature.inputs()])
+        if source.marker is not None:
+            self._marker = Marker(self.code, self.tensors.index(source.marker))
+        state = self._marker.conditions(source.needs_reset) if self._marker else ()
+        guard(self.code, itertools.chain(conditions, sizes), state)
+        for node in body.nodes:
+            self.node(node)
+        results = [self.operand(result) for result in body.results]
+        if self._marker:
+            self._marker.finish()
+        return results
 
     def node(self, node: Node) -> None:
         try:
@@ -75,11 +106,13 @@ class _Emitter:
         return self.code.literal(schema.Null()) if arg is None else self.numbers.index(arg)
 
     def mark(self, number: int) -> None:
-        marker = self.code.literal(failed_check())
-        self.code.call("aten::full.out", self._ints(()), self.operand(number), marker, marker)
+        tensor = self.code.literal(failed_check())
+        self.code.call("aten::full.out", self._ints(()), self.operand(number), tensor, tensor)
 
     def _node(self, node: Node) -> None:
         code, numbers, op = self.code, self.numbers, node.op
+        if self._marker and self._writes_state(node):
+            self._marker.before_write()
         if op is Op.VIEW:
             base, view = self.operand(node.args[0]), self.operand(node.result)
             code.call("executorch_prim::et_view.default", base, self._ints(node.args[1]), view)
@@ -109,10 +142,17 @@ class _Emitter:
         else:
             self._kernel(_KERNELS.get(op, op), node.args, node.results, node.overwrites)
 
+    def _writes_state(self, node: Node) -> bool:
+        written = () if node.op in (Op.VIEW, Op.RESIZE) else values(node.results)
+        return any(self.source.placed.owner(tensor) in self.source.blocks for tensor in written)
+
     def _block(self, block: Body) -> None:
+        was_lowered = bool(self._marker and self._marker.is_lowered)
         with self.numbers.block():
             for node in block.nodes:
                 self.node(node)
+        if self._marker:
+            self._marker.is_lowered = was_lowered
 
     def _number(self, node: Node) -> int:
         assert node.check is not None
@@ -121,19 +161,18 @@ class _Emitter:
     def _fail(self, node: Node) -> None:
         """ExecuTorch has no assert, so this asks for a size that a fixed tensor cannot take."""
         self.mark(self._number(node))
-        marker = self.code.literal(failed_check())
-        self.code.call("aten::empty.out", self._ints((0,)), self.operand(None), marker, marker)
+        self.code.resize(self.code.literal(failed_check()), [self.operand(0)])
 
     def _delegate(self, delegate: Delegate, tensors: list[Value]) -> None:
         for key, weight in delegate.weights.items():
             self.segments.weight(key, weight, self.name, delegate.backend)
         segment = self.segments.blob(delegate.blob)
         blob = schema.BackendDelegateDataReference(schema.DataLocation.SEGMENT, segment)
-        self.delegates.append(
+        self.code.delegates.append(
             schema.BackendDelegate(delegate.backend, blob, list(delegate.options))
         )
         args = list(map(self.operand, tensors))
-        self.code.instruct(schema.DelegateCall(len(self.delegates) - 1, args))
+        self.code.instruct(schema.DelegateCall(len(self.code.delegates) - 1, args))
 
     def _kernel(
         self,

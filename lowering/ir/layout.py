@@ -5,18 +5,22 @@ from attrs import frozen
 from multientry.lowering.ir.graph import Value
 from multientry.state.layout import OVERREAD, Block, Buffer, aligned
 
-# Neither 0, which fresh memory holds, nor 1, which Android passes for an input that is left out.
-MARKER = 0x6D656E74
-
 
 @frozen(eq=False)
 class Layout:
-    """`sources` hold the initial value of each block, and `values` stand for it in the graphs."""
+    """`values` stand for the blocks in the graphs.
+
+    `sources` hold their initial values. One that is smaller than its block is followed by zeros.
+    """
 
     blocks: tuple[Block, ...]
     buffers: tuple[Buffer, ...]
     sources: tuple[Value, ...]
     values: tuple[Value, ...]
+
+    @property
+    def marker(self) -> Value:
+        return self.values[-1]
 
     @property
     def nbytes(self) -> int:

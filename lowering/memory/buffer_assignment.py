@@ -12,7 +12,7 @@ from multientry.lowering.memory.liveness import Liveness
 from multientry.state.reports import Copy
 
 READ_LATER = "its old value is still needed after the write"
-CHECK_FOLLOWS = "a check needs the new value, and a refused call must leave state unchanged"
+CHECK_FOLLOWS = "a check, a kernel or a loop may yet fail the call, which must change nothing"
 READ_MEANWHILE = "the operator that makes the new value reads the old one in another order"
 
 

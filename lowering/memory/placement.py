@@ -3,6 +3,9 @@
 A value that will be stored in state or in an argument has that tensor as its preferred buffer. A
 node writes its result straight there if the old contents are dead and no check is still to come,
 because a refused call must change nothing. Otherwise the result goes to scratch and is copied.
+
+A call may also fail in a kernel or in a loop. Only large state is written in place ahead of that.
+The marker then makes every later call fail, until the state is reset or restored.
 """
 
 from collections.abc import Collection, Sequence
@@ -30,10 +33,12 @@ from multientry.lowering.memory.buffer_assignment import (
     READ_MEANWHILE,
     BufferAssignment,
 )
-from multientry.lowering.memory.liveness import Liveness
+from multientry.lowering.memory.liveness import Liveness, may_fail
 from multientry.lowering.memory.size_checks import check_tensors
 
 aten = torch.ops.aten
+# A block of more bytes than this is not copied for the sake of a kernel or a loop that may fail.
+LARGE_STATE = 64 * 2**10
 
 
 def place(function: Function, state: Collection[Value], is_shared: bool) -> Placed:
@@ -61,9 +66,10 @@ class _Placer:
         self.assignment = BufferAssignment(memory, preferred, self.liveness)
         # For the cost report: why a value was not computed in its preferred buffer.
         self.reasons: dict[Value, str] = {}
+        self._node: Node
 
     def visit(self, node: Node) -> None:
-        self.assignment.line = node.line
+        self._node, self.assignment.line = node, node.line
         if node.op is aten.full.default:
             self.assignment.fills[node.result] = node.args[1]
         elif node.op is Op.STORE:
@@ -155,16 +161,23 @@ class _Placer:
         return Value(result.dtype, result.shape)
 
     def _may_write(self, value: Value) -> Value | None:
-        """A value's preferred buffer, unless a later check could still refuse the call."""
-        target = self.preferred.of(value)
-        if (
-            target is not None
-            and self.liveness.check_follows()
-            and not self.memory.is_scratch(target)
-        ):
+        """A value's preferred buffer, unless the call could still fail."""
+        target, liveness, node = self.preferred.of(value), self.liveness, self._node
+        if target is None or self.memory.is_scratch(target):
+            return target
+        if target in self.memory.state and self.memory.ranges.nbytes(target) > LARGE_STATE:
+            must_wait = liveness.check_follows() and not (
+                node.op is Op.LOOP or liveness.is_in_loop()
+            )
+        else:
+            # A check fails before it writes, a branch's nodes see to themselves, and an in-place
+            # kernel is how the user asks for no copy.
+            is_exempt = node.check or node.op is Op.COND or node.overwrites
+            may_stop_halfway = not is_exempt and may_fail(node)
+            must_wait = liveness.failure_may_follow() or may_stop_halfway
+        if must_wait:
             self.reasons[value] = CHECK_FOLLOWS
-            return None
-        return target
+        return None if must_wait else target
 
     def _preferred_buffer(
         self, value: Value, reads: set[Value], taken: Sequence[Value]
@@ -179,13 +192,11 @@ class _Placer:
             return None
         return self.memory.view(target, value.shape)
 
-    def _result_tensors(self, node: Node, kept: Collection[Value], may_write: bool) -> list[Value]:
+    def _result_tensors(self, node: Node, kept: Collection[Value]) -> list[Value]:
         """Chooses a tensor for each result of a branch or a loop, and evicts its live values."""
         tensors, taken = [], set()
         for result in node.results:
             target = self._may_write(result)
-            if target is not None and not may_write and not self.memory.is_scratch(target):
-                target, self.reasons[result] = None, CHECK_FOLLOWS
             if (
                 target is None
                 or target in taken
@@ -199,7 +210,7 @@ class _Placer:
         return tensors
 
     def _cond(self, node: Node) -> None:
-        tensors = self._result_tensors(node, (), True)
+        tensors = self._result_tensors(node, ())
         args = map_values(self.assignment.tensor, node.args)
         branches: list[Body] = []
         for branch in node.blocks:
@@ -210,11 +221,11 @@ class _Placer:
     def _loop(self, node: Node) -> None:
         (body,) = node.blocks
         captures = set(map(self.root, values(tuple(body.captures()))))
-        tensors = self._result_tensors(node, captures, not node.has_check())
+        tensors = self._result_tensors(node, captures)
         flag = Value(torch.bool, ())
         self.assignment.move(node.args, [flag, *tensors])
         bodies: list[Body] = []
-        with self.liveness.repeating(captures, node.has_check()), self.assignment.block(bodies):
+        with self.liveness.repeating(captures, may_fail(node)), self.assignment.block(bodies):
             for parameter, tensor in zip(body.parameters, tensors, strict=True):
                 self.assignment.assign(parameter, tensor)
             self._run(body, [flag, *tensors])

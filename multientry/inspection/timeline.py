@@ -55,6 +55,8 @@ def timeline(plan: Plan, manifest: Manifest | None) -> list[Span]:
                 for index, number in zip(reversed(plan.inputs), reversed(passed), strict=False):
                     block = manifest.blocks[number]
                     places[index] = (STATE_ARENA, block.offset, block.offset + block.nbytes)
+        marker = (STATE_ARENA, manifest.blocks[-1].offset)
+        places = {index: place for index, place in places.items() if place[:2] != marker}
         state = {index for index, place in places.items() if place[0] == STATE_ARENA}
 
     for at, step in enumerate(steps[1:], 1):

@@ -9,6 +9,7 @@ import torch
 from attrs import evolve
 from torch import Tensor
 
+from multientry.sessions.failures import require_whole
 from multientry.sessions.notation import value_text
 from multientry.sessions.runner import Blocks, Runner
 from multientry.sessions.tensors import Unfit, as_tensor, copied, fill, repeats_elements, same_bytes
@@ -37,11 +38,13 @@ class Buffers(Mapping[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         with self._runner.lock:
+            require_whole(self._blocks)
             value = self._value(self._item(name))
             return copied(value) if isinstance(value, Tensor) else value
 
     def __setitem__(self, name: str, value: Any) -> None:
         with self._runner.lock:
+            require_whole(self._blocks)
             item = self._item(name)
             if item.kind == "tensor":
                 self._set_tensor(name, self._value(item), value)

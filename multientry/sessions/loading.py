@@ -12,7 +12,7 @@ from cattrs import BaseValidationError
 
 from multientry.sessions import binding
 from multientry.sessions.manifest_checks import check_counts, check_manifest
-from multientry.state.checksums import matches_trailer
+from multientry.state.checksums import TRAILER_BYTES, matches_trailer
 from multientry.state.errors import Error
 from multientry.state.files import open_regular
 from multientry.state.manifest import CONVERTER, FORMAT_VERSION, MANIFEST, Manifest
@@ -47,6 +47,36 @@ class ProgramFile:
                 weakref.finalize(self, os.close, descriptor)
                 self.source = f"/dev/fd/{descriptor}"
                 self.identity = (status.st_dev, status.st_ino, self.nbytes, status.st_ctime_ns)
+                self._descriptor, self._changed = descriptor, status.st_ctime_ns
+                self._written, self._end = status.st_mtime_ns, self._last_bytes()
+
+    @property
+    def is_mapped(self) -> bool:
+        return isinstance(self.source, str)
+
+    def is_overwritten(self) -> bool:
+        """Whether a mapped file has other bytes by now, as after `cp`. Its methods would too."""
+        if not self.is_mapped:
+            return False
+        status = os.fstat(self._descriptor)
+        if status.st_ctime_ns == self._changed:
+            return False
+        if status.st_size != self.nbytes or self._last_bytes() != self._end:
+            return True
+        # Deleting or renaming it changes that time too. Only a checksum can tell those apart, and
+        # format version 1 has none.
+        with open(self.source, "rb") as file:
+            is_intact = matches_trailer(file, self.nbytes)
+        if not (status.st_mtime_ns == self._written if is_intact is None else is_intact):
+            return True
+        self._changed = status.st_ctime_ns
+        return False
+
+    def overwritten(self) -> Error:
+        return Error(
+            f"{self.name} was overwritten after it was loaded.",
+            "Load it again. To replace a file that is in use, rename the new one over it.",
+        )
 
     def manifest(self) -> Manifest:
         """Checks the whole file. Nothing may load one of its methods before this has returned."""
@@ -72,6 +102,9 @@ class ProgramFile:
 
     def damaged(self, cause: str) -> Error:
         return Error(f"{self.name} is damaged: {cause}.", _AGAIN)
+
+    def _last_bytes(self) -> bytes:
+        return os.pread(self._descriptor, TRAILER_BYTES, self.nbytes - TRAILER_BYTES)
 
     def _read_manifest(self) -> Manifest | None:
         try:

@@ -11,7 +11,16 @@ from multientry.state import limits
 from multientry.state.forms import FORM
 from multientry.state.layout import Block, Buffer
 from multientry.state.manifest import FAILED_CHECK, RESET_STATE, Manifest, Method
-from multientry.state.signature import PASSING, GroupSpec, NumberSpec, Spec, TensorSpec, leaves
+from multientry.state.signature import (
+    PASSING,
+    GroupSpec,
+    NumberSpec,
+    Spec,
+    TensorSpec,
+    choice,
+    leaves,
+    optional,
+)
 
 _DTYPES = {name for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
 _GENERATED_METHODS = 2
@@ -97,11 +106,16 @@ def _check_spec(spec: Spec, depth: int) -> None:
     elif isinstance(spec, NumberSpec):
         _require(not isinstance(spec.fixed, int) or abs(spec.fixed) <= 2**63, "an int is too large")
     elif isinstance(spec, GroupSpec):
-        keyed = spec.type in ("dict", "namedtuple", "optional")
+        keyed = spec.type not in ("tuple", "list")
         fits = len(_distinct(spec.keys)) == (len(spec.items) if keyed else 0)
         _require(fits, f"the keys of a {spec.type} do not fit its items")
+        is_union = spec.type in ("optional", "choice")
+        if is_union:
+            _require(len(spec.items) > 1, f"a result that is {spec.type} has no value")
+            usual = optional(spec.items[1]) if spec.type == "optional" else choice(spec.items[1:])
+            _require(spec == usual, f"a result that is {spec.type} does not say what it holds")
         for item in spec.items:
-            _check_spec(item, depth + 1)
+            _check_spec(item, depth + (not is_union))
 
 
 def _distinct(names: Iterable[Any]) -> set[Any]:

@@ -19,6 +19,7 @@ from multientry.sessions.residency import release_pages
 from multientry.sessions.tensors import copied
 from multientry.state import limits
 from multientry.state.errors import Error
+from multientry.state.layout import HALF_WRITTEN
 from multientry.state.manifest import FAILED_CHECK, Manifest, Method
 from multientry.terminal import printable
 
@@ -52,6 +53,8 @@ class Methods:
         if self.executors:
             return
         file, manifest = self._file, self._manifest
+        if file.is_overwritten():
+            raise file.overwritten()
         names = [method.name for method in manifest.methods]
         if any(method.checks for method in manifest.methods):
             names.append(FAILED_CHECK)
@@ -74,6 +77,8 @@ class Methods:
             )
             for method in manifest.methods
         }
+        if file.is_mapped:
+            self.executors = {name: _watching(file, run) for name, run in self.executors.items()}
 
 
 def set_num_threads(count: int) -> None:
@@ -135,6 +140,21 @@ def _executor(loaded: Any, method: Method, touched: tuple[int, ...]) -> _Execute
     if touched:
         return lambda inputs, blocks: call([*inputs, *[blocks[index] for index in touched]])
     return lambda inputs, blocks: call(inputs)
+
+
+def _watching(file: ProgramFile, execute: _Execute) -> _Execute:
+    """Fails a call that would run on another file's bytes, or that may have."""
+
+    def watched(inputs: list[Tensor], blocks: Blocks) -> list[Any]:
+        if file.is_overwritten():
+            raise file.overwritten()
+        outputs = execute(inputs, blocks)
+        if file.is_overwritten():
+            blocks[-1].numpy()[0] = HALF_WRITTEN
+            raise file.overwritten()
+        return outputs
+
+    return watched
 
 
 def _staging(loaded: Any, touched: tuple[int, ...], dynamic: list[int]) -> _Execute:

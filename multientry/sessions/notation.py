@@ -53,6 +53,8 @@ def spec_text(spec: Spec) -> str:
         return "{" + ", ".join(f"{k!r}: {v}" for k, v in zip(spec.keys, items, strict=True)) + "}"
     if spec.type == "optional":
         return f"{items[-1]} | None"
+    if spec.type == "choice":
+        return " | ".join(items[1:])
     if spec.type == "namedtuple":
         items = [f"{printable(str(k))}={v}" for k, v in zip(spec.keys, items, strict=True)]
     return f"[{', '.join(items)}]" if spec.type == "list" else f"({', '.join(items)})"

@@ -27,6 +27,9 @@ def _assembler(spec: Spec, travels: Callable[[Leaf], bool], indices: Iterator[in
         return lambda values: {key: item(values) for key, item in keyed}
     if spec.type == "optional":
         return lambda values: items[-1](values) if items[0](values) else None
+    if spec.type == "choice":
+        which, *options = items
+        return lambda values: options[which(values)](values)
     if spec.type == "list":
         return lambda values: [item(values) for item in items]
     make: Any = _named_tuple(keys)._make if spec.type == "namedtuple" else tuple

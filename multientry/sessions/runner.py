@@ -7,15 +7,14 @@ import torch
 from torch import Tensor
 
 from multientry.sessions.arguments import flattener, mutated_inputs
+from multientry.sessions.failures import call_failure
 from multientry.sessions.loading import ProgramFile
 from multientry.sessions.methods import Blocks, Methods
 from multientry.sessions.results import assembler
 from multientry.sessions.tensors import CPU, write_back
-from multientry.state.errors import Error, Refusal
 from multientry.state.layout import OVERREAD, Block
-from multientry.state.manifest import FAILED_CHECK, RESET_STATE, Manifest, Method
+from multientry.state.manifest import RESET_STATE, Manifest, Method
 from multientry.state.signature import dtype_named
-from multientry.terminal import printable
 
 Call = Callable[[Blocks, Sequence[Any], dict[str, Any]], Any]
 
@@ -34,7 +33,9 @@ class Runner:
         with self.lock:
             self._methods.load()
         try:
-            self.calls = {m.name: _checked_call(m, self._methods) for m in manifest.methods}
+            self.calls = {
+                m.name: _checked_call(m, manifest, self._methods) for m in manifest.methods
+            }
         except (OverflowError, RuntimeError, TypeError, ValueError) as error:
             raise file.damaged("a default value in its manifest is wrong") from error
 
@@ -63,7 +64,7 @@ def _allocate(block: Block) -> Tensor:
     return memory[: block.nbytes].view(dtype_named(block.dtype)).view(block.shape)
 
 
-def _checked_call(method: Method, methods: Methods) -> Call:
+def _checked_call(method: Method, manifest: Manifest, methods: Methods) -> Call:
     flatten = flattener(method.name, method.signature)
     assemble = assembler(method.signature.result)
     mutated = mutated_inputs(method.signature.inputs())
@@ -77,30 +78,9 @@ def _checked_call(method: Method, methods: Methods) -> Call:
             try:
                 outputs = methods.executors[name](inputs, blocks)
             except RuntimeError as error:
-                raise _call_failure(method, methods.loaded, error) from None
+                raise call_failure(method, manifest, methods.loaded, blocks, error) from None
         for index in mutated:
             write_back(given[index], inputs[index])
         return assemble(outputs)
 
     return checked_call
-
-
-def _call_failure(method: Method, loaded: dict[str, Any], error: RuntimeError) -> Error:
-    number = int(loaded[FAILED_CHECK].call([])[0]) if method.checks else 0
-    if 0 < number <= len(method.checks):
-        check = method.checks[number - 1]
-        return Refusal(
-            f"refused the call: {printable(check.message)}",
-            "State is unchanged. Pass other arguments, or reset the state if it is full.",
-            method=method.name,
-            line=printable(check.line),
-        )
-    inputs = method.signature.inputs()
-    written = [*method.writes, *(f"argument {inputs[i][0]}" for i in mutated_inputs(inputs))]
-    remedy = "State is unchanged."
-    if written:
-        remedy = (
-            f"These may be partly written: {printable(', '.join(written))}. "
-            "Restore a snapshot, or call reset_state."
-        )
-    return Error(f"A kernel failed in {method.name}: {printable(str(error))}.", remedy)

@@ -9,13 +9,14 @@ import torch
 from attrs import evolve
 from torch import Tensor
 
+from multientry.sessions.failures import require_whole
 from multientry.sessions.notation import value_text
 from multientry.sessions.residency import clear
 from multientry.sessions.runner import Blocks, Runner
 from multientry.sessions.tensors import copied, fill, repeats_elements, same_bytes
 from multientry.state.errors import Error
 from multientry.state.forms import FORM
-from multientry.state.layout import Buffer
+from multientry.state.layout import HALF_WRITTEN, WHOLE, Buffer
 from multientry.state.manifest import Manifest
 from multientry.state.signature import dtype_name
 from multientry.state.snapshot import Snapshot
@@ -26,12 +27,14 @@ _LISTED = 20
 
 
 def take_snapshot(manifest: Manifest, blocks: Blocks) -> Snapshot:
+    require_whole(blocks)
     values = {name: trim(view) for name, view in _views(manifest.buffers, blocks).items()}
     copies = {name: evolve(value, part=copied(value.part)) for name, value in values.items()}
     return Snapshot(copies, manifest.weights)
 
 
 def copy_blocks(sources: Blocks, targets: Blocks) -> None:
+    require_whole(sources)
     for source, target in zip(sources, targets, strict=True):
         _write(target, trim(source))
 
@@ -64,8 +67,12 @@ def restore_snapshot(
             "mean something else.",
             "Pass allow_other_weights=True to restore it all the same.",
         )
+    # Ctrl-C may stop this halfway too.
+    marker = blocks[-1].numpy()
+    marker[0] = HALF_WRITTEN
     for name, view in views.items():
         _write(view, values[name])
+    marker[0] = WHOLE
 
 
 def view_of(buffer: Buffer, block: Tensor) -> Tensor:

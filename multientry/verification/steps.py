@@ -1,5 +1,6 @@
 """Running calls in the interpreter, with a record of each step, within a budget."""
 
+import contextlib
 import time
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -113,7 +114,9 @@ def leading_to(found: Sequence[Difference], run: Interpreted, manifest: Manifest
     finals = {
         f"buffer {b.name}": by_block.get(manifest.blocks[b.block].name) for b in manifest.buffers
     }
-    finals.update(named_leaves("result", assembler(signature.result)(body.results)))
+    # Only a run tells which option of a choice holds, and then all steps count.
+    with contextlib.suppress(TypeError):
+        finals.update(named_leaves("result", assembler(signature.result)(body.results)))
     for (path, _), parameter in zip(signature.inputs(), body.parameters, strict=True):
         finals[f"argument {path}"] = stores.get(parameter)
     if not all(difference.where in finals for difference in found):

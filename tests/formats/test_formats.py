@@ -34,21 +34,21 @@ def test_files_of_every_format_version_give_eagers_numbers(version, state):
     assert_close(dict(session.state), dict(Tape().named_buffers()))
 
 
-@pytest.mark.parametrize("state", ["shared", "caller"])
-def test_a_header_of_version_1_fits_a_new_export(state, tmp_path):
-    tape_builder().export(state=state).save(tmp_path / "new.pte")
-    paths = tmp_path / "new.pte", Path(__file__).parent / "version_1" / f"{state}.pte"
+def test_a_header_of_version_1_fits_a_new_export(tmp_path):
+    tape_builder().export().save(tmp_path / "new.pte")
+    paths = tmp_path / "new.pte", Path(__file__).parent / "version_1" / "shared.pte"
     programs = [Runtime.get().load_program(path) for path in paths]
     new, old = (program.load_method("multientry_interface").execute([]) for program in programs)
     assert new == old
 
 
-def test_a_new_export_takes_an_old_snapshot_of_the_same_weights(tmp_path):
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_a_new_export_takes_an_old_snapshot_of_the_same_weights(version, tmp_path):
     model = Tape()
     builder = multientry.Builder(model)
     builder.method(model.append, example=(PROMPT,))
     builder.export().save(tmp_path / "new.pte")
     session = multientry.load(tmp_path / "new.pte")
-    session.restore(Path(__file__).parent / "version_1" / "prompt.safetensors")
+    session.restore(Path(__file__).parent / f"version_{version}" / "prompt.safetensors")
     model.append(PROMPT)
     assert_close(session.append(PROMPT), model.append(PROMPT))

@@ -1,5 +1,8 @@
 """A method that the runtime could not hold is refused, with its name, its line and the limit."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 from torch.export import Dim
@@ -69,3 +72,36 @@ def test_a_method_past_a_limit_is_refused(method, limit, is_dynamic, backend):
 def test_a_lower_max_is_a_remedy():
     pair = Twins(module(), outer=(outer, (torch.ones(3),), ({0: Dim("n", min=1, max=2**8)},)))
     pair.call("outer", torch.randn(2**8))
+
+
+def test_export_allocates_only_the_filled_part_of_state_that_grows(tmp_path):
+    script = tmp_path / "grow.py"
+    script.write_text(
+        """
+import resource, torch, multientry
+
+class Log(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.seen = torch.arange(3.0)
+
+    def add(self, x):
+        self.seen = torch.cat([self.seen, x])
+        return self.seen[-4:]
+
+builder = multientry.Builder(model := Log(), max_length=2**30)
+builder.method(model.add, example=(torch.ones(1),))
+builder.export(verify=False).save("log.pte")
+print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+resource.setrlimit(resource.RLIMIT_AS, (2**32, 2**32))
+try:
+    multientry.load("log.pte")
+except multientry.Error as error:
+    print(error)
+""".replace('"log.pte"', repr(str(tmp_path / "log.pte")))
+    )
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True, check=True)
+    kilobytes, error = done.stdout.splitlines()
+    assert int(kilobytes) < 2**20
+    assert (tmp_path / "log.pte").stat().st_size < 2**16
+    assert "needs more memory than is free" in error

@@ -78,7 +78,7 @@ def test_the_tables_show_signatures_state_constants_costs_and_the_verdict(log):
     assert (done.code, done.err) == (0, "")
     assert "append(x: float32[n=1..8, 16], ceiling: float = inf) -> None" in done.out
     assert "rate() -> int" in done.out
-    assert "format 2, xnnpack, shared state, for ExecuTorch 1.5.1 or newer\n" in done.out
+    assert "format 3, xnnpack, shared state, for ExecuTorch 1.5.1 or newer\n" in done.out
     _, tensor, size, _, readers, writers = done.row("rows")
     assert (tensor, size, writers) == ("float32[64, 16]", "4 KiB", "append, reset_state")
     assert "recall" in readers

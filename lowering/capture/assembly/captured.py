@@ -13,22 +13,23 @@ from multientry.state.layout import Buffer
 
 @frozen(eq=False)
 class CapturedProgram:
-    """The graphs still see the sources in `state` as constants, which hold the initial values.
+    """The graphs still see the sources in `written` as constants, which hold the initial values.
 
-    `slots` hold the Python state. `weights` are the model's other tensors, and those outside it
-    that a method reads.
+    `slots` hold the Python state, and each maps to the start of its initial value. `weights` are
+    the model's other tensors, and those outside it that a method reads.
     """
 
     entries: dict[str, Entry]
     sources: Sources
     written: list[Value]
-    slots: list[Value]
+    slots: dict[Value, Value]
     weights: list[Value]
     python: PythonState
 
     @property
-    def state(self) -> list[Value]:
-        return self.written + self.slots
+    def state(self) -> dict[Value, Value]:
+        """Each block of state, with the start of its initial value. The rest is zeros."""
+        return {source: source for source in self.written} | self.slots
 
     def buffers(self) -> tuple[Buffer, ...]:
         buffers = []

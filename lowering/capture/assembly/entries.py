@@ -16,7 +16,7 @@ from multientry.lowering.ir.writer import rewrite
 
 def entries(declarations: Declarations, captured: CapturedProgram, layout: Layout) -> list[Entry]:
     """Every method, with state as an input that nothing can take for a constant."""
-    state = dict(zip(layout.sources, layout.values, strict=True))
+    state = dict(zip(captured.state, layout.values, strict=False))
     traced = {
         name: evolve(entry, function=rewrite(entry.function, lambda *_: None, state))
         for name, entry in captured.entries.items()

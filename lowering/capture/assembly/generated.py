@@ -14,22 +14,24 @@ from multientry.lowering.capture.model.declarations import (
     select,
 )
 from multientry.lowering.capture.model.trees import describe, flatten
+from multientry.lowering.capture.tensors.strided import write_strided
 from multientry.lowering.ir.constants import raw_bytes
 from multientry.lowering.ir.graph import Body, Function, Op, Value
-from multientry.lowering.ir.layout import MARKER, Layout
+from multientry.lowering.ir.layout import Layout
 from multientry.lowering.ir.regions import Selection, scatter
-from multientry.lowering.ir.sizes import Ranges
+from multientry.lowering.ir.sizes import Ranges, dense_strides
 from multientry.lowering.ir.writer import Writer, constant
 from multientry.lowering.upstream.kernels import ORDINARY_DTYPES
 from multientry.state.errors import Error
+from multientry.state.layout import WHOLE
 from multientry.state.manifest import READY, RESET_STATE
 from multientry.state.signature import LiteralSpec, NumberSpec, Signature, Spec
 
 
 def reset_state(layout: Layout) -> Entry:
     writer = Writer(Ranges())
-    for source, value in zip(layout.sources, layout.values, strict=True):
-        writer.node(Op.STORE, [value, _initial(writer, source)])
+    for number, value in enumerate(layout.values):
+        writer.node(Op.STORE, [value, _initial(writer, layout, number)])
     return _entry(RESET_STATE, writer, "generated", "Gives all state its initial values.")
 
 
@@ -51,7 +53,7 @@ def reset(
     partly = {buffer.block for buffer in layout.buffers if buffer.name not in chosen}
     finals: dict[int, Value] = {}
     for buffer in (buffer for buffer in layout.buffers if buffer.name in chosen):
-        final = initial = _initial(writer, layout.sources[buffer.block])
+        final = initial = _initial(writer, layout, buffer.block)
         if buffer.block in partly:
             axes = tuple(zip(buffer.shape, buffer.strides, strict=True))
             part = writer.take(initial, buffer.shape, buffer.strides, buffer.start)
@@ -60,6 +62,8 @@ def reset(
         finals[buffer.block] = final
     for number, final in finals.items():
         writer.node(Op.STORE, [layout.values[number], final])
+    if declaration.only is None:
+        writer.node(Op.STORE, [layout.marker, _initial(writer, layout, -1)])
     which = "all state" if declaration.only is None else ", ".join(declaration.only)
     return _entry(declaration.name, writer, "reset", f"Restores the initial values of {which}.")
 
@@ -73,13 +77,25 @@ def constant_method(declaration: ConstantDeclaration) -> Entry:
 
 def ready(layout: Layout) -> Entry:
     writer = Writer(Ranges())
-    seen = writer.node(Op.ITEM, [layout.values[-1]], [sympy.Dummy(integer=True)]).result
+    seen = writer.node(Op.ITEM, [layout.marker], [sympy.Dummy(integer=True)]).result
     doc = f"Says whether this method sees the state that {RESET_STATE} wrote."
-    return _entry(READY, writer, "generated", doc, [sympy.Eq(seen, MARKER)], NumberSpec("bool"))
+    return _entry(READY, writer, "generated", doc, [sympy.Eq(seen, WHOLE)], NumberSpec("bool"))
 
 
-def _initial(writer: Writer, source: Value) -> Value:
-    """A block's initial value, which takes no room in the file if it is uniform."""
+def _initial(writer: Writer, layout: Layout, number: int) -> Value:
+    start, shape = layout.sources[number], layout.values[number].shape
+    assert start.data is not None
+    if start.shape == shape:
+        return _stored(writer, start)
+    zeros = writer.full(shape, 0, start.dtype)
+    if not raw_bytes(start.data).any():
+        return zeros
+    axes = list(zip(start.shape, dense_strides(shape), strict=True))
+    return write_strided(writer, zeros, axes, 0, _stored(writer, start))
+
+
+def _stored(writer: Writer, source: Value) -> Value:
+    """A constant, which takes no room in the file if it is uniform."""
     assert source.data is not None
     elements = raw_bytes(source.data).view(source.numel, source.dtype.itemsize)
     if not elements.any():

@@ -20,18 +20,20 @@ FORM = Slot(forms.FORM, torch.int64, 0)
 
 
 class Storage(LikeForms):
-    """`buffers` hold the initial values."""
+    """`initial` gives the start of each of the `buffers`. The rest is zeros, and may be huge."""
 
     def __init__(self, model: Model, explored: Explored) -> None:
         super().__init__(model, explored)
         self.buffers: dict[Slot, Value] = {}
+        self.initial: dict[Value, Value] = {}
         taken = model.sources.tensors.keys() - model.variables.covered_tensors()
         for slot, shape in self._shapes().items():
             name = slot.name
             while name in taken:  # Another form keeps another dtype or rank under this name.
                 name += "'"
             taken.add(name)
-            self.buffers[slot] = constant(self._initial(slot, shape), (name,))
+            buffer = self.buffers[slot] = Value(slot.dtype, tuple(shape), names=(name,))
+            self.initial[buffer] = constant(self._initial(slot, shape), (name,))
 
     def described(self) -> forms.PythonState:
         items: dict[int, list[forms.Item]] = {}
@@ -67,7 +69,7 @@ class Storage(LikeForms):
         return size if isinstance(size, int) else self._model.capacities[size.position.name]
 
     def _initial(self, slot: Slot, shape: list[int]) -> torch.Tensor:
-        state, data = self._explored.initial, torch.zeros(shape, dtype=slot.dtype)
+        state, data = self._explored.initial, torch.zeros([0] * len(shape), dtype=slot.dtype)
         form = self.form_of(state)
         if slot == FORM:
             data.fill_(self.numbers[form])
@@ -77,7 +79,7 @@ class Storage(LikeForms):
             _, tensor = state.pieces.tensors[state.slots.index(slot)]
             if any(size > room for size, room in zip(tensor.shape, shape, strict=True)):
                 raise Error(f"{slot.name} starts longer than its max_length.", "Pass a larger one.")
-            data[tuple(map(slice, tensor.shape))] = tensor.detach()
+            data = torch.zeros(tensor.shape, dtype=slot.dtype).copy_(tensor.detach())
         check_tensor(data, f"The buffer {slot.name}")
         return data
 

@@ -146,6 +146,7 @@ class Declarations:
     """`shared` is None until the user calls `share`.
 
     The integers of the buffers in `rounded` stand for floats, which `verify` lets differ a little.
+    The methods in `for_runners` work without `reset_state`, which ExecuTorch's runners never call.
     """
 
     model: nn.Module
@@ -154,6 +155,7 @@ class Declarations:
     entry_points: tuple[EntryPoint, ...] = ()
     max_length: int | Mapping[str, int] | None = field(default=None, validator=_bounds)
     rounded: frozenset[str] = frozenset()
+    for_runners: frozenset[str] = frozenset()
 
     def __attrs_post_init__(self) -> None:
         if not isinstance(self.model, nn.Module):

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from multientry.builder import Builder
-from multientry.lowering.capture.model.declarations import EntryPoint, MethodDeclaration
+from multientry.lowering.capture.model.declarations import EntryPoint
 from multientry.notes import note
 from multientry.recipes.common import with_dynamic_length
 from multientry.recipes.generation import sampling
@@ -38,16 +38,21 @@ class RecipeBuilder(Builder):
     def _add(self, entry_point: EntryPoint) -> None:
         name = entry_point.name
         dropped = {name}
-        misleads = name == "decode" or (name == "forward" and not _suits_runner(entry_point))
-        if misleads and _RUNNER_NEEDS in self._defaults:
+        if name in ("decode", "forward") and _RUNNER_NEEDS in self._defaults:
             note(
-                f"ExecuTorch's LLM runner would call your {name} and give wrong text, so the file "
-                "will not run in it. To keep that support, give the method another name."
+                f"ExecuTorch's LLM runner would call your {name}, and never reset_state, so the "
+                "file will not run in it. To keep that support, give the method another name."
             )
             dropped |= self._for_runner
         gone = [self._defaults.pop(each) for each in dropped if each in self._defaults]
         kept = (entry for entry in self._declarations.entry_points if entry not in gone)
-        self._declare(entry_points=(*kept, entry_point))
+        for_runners = self._declarations.for_runners - dropped
+        self._declare(entry_points=(*kept, entry_point), for_runners=for_runners)
+
+    def _runner_method(self, method: Any, **declared: Any) -> None:
+        """Adds a method that sets whatever state it reads, and so works without reset_state."""
+        self.method(method, **declared)
+        self._declare(for_runners=self._declarations.for_runners | {method.__name__})
 
 
 def builder_for(
@@ -86,7 +91,8 @@ def builder_for(
 def declare_for_runner(builder: RecipeBuilder, decoder: Decoder, chunk: int) -> None:
     """The runner loads `forward` alone, so it has its own memory and nothing resets that."""
     with builder._as_defaults(for_runner=True):
-        builder.method(decoder.forward, **with_start(torch.zeros(1, 1, dtype=torch.long), chunk))
+        token = torch.zeros(1, 1, dtype=torch.long)
+        builder._runner_method(decoder.forward, **with_start(token, chunk))
         builder.constant(_RUNNER_NEEDS, chunk)
         builder.constant("get_max_context_len", decoder.cache.capacity)
         builder.constant("enable_dynamic_shape", True)
@@ -101,9 +107,3 @@ def with_start(example: torch.Tensor, chunk: int) -> dict[str, Any]:
     (sequence,), shapes = with_dynamic_length(example, 1, chunk).values()
     start = torch.zeros(1, dtype=torch.long)
     return {"example": (sequence, start), "dynamic_shapes": shapes and (*shapes, None)}
-
-
-def _suits_runner(entry: EntryPoint) -> bool:
-    arguments = entry.arguments().values() if isinstance(entry, MethodDeclaration) else ()
-    kinds = [(x.dtype, x.dim()) if torch.is_tensor(x) else None for x in arguments]
-    return kinds == [(torch.int64, 2), (torch.int64, 1)]

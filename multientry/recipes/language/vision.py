@@ -44,11 +44,11 @@ def vision_language(
     builder = methods.builder_for(decoder, chunk, dtype)
     # The text runner would take `prefill` for its method if there were no `forward`.
     methods.declare_for_runner(builder, decoder, chunk)
-    builder.method(
+    builder._runner_method(
         decoder.token_embedding, **with_dynamic_length(sample_tokens(decoder, 1), 1, chunk)
     )
-    builder.method(decoder.vision_encoder, example=(pixels,))
-    builder.method(decoder.text_decoder, **methods.with_start(embeddings, chunk))
+    builder._runner_method(decoder.vision_encoder, example=(pixels,))
+    builder._runner_method(decoder.text_decoder, **methods.with_start(embeddings, chunk))
     return builder
 
 

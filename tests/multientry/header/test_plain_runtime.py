@@ -8,7 +8,7 @@ from cpp_programs import Counter, Notebook, ramp
 from multientry.sessions.loading import read_manifest
 
 CLIENTS = ["plain"]
-INVALID_ARGUMENT = 0x12
+INVALID_STATE, INVALID_ARGUMENT = 0x2, 0x12
 
 
 @pytest.fixture(autouse=True)
@@ -22,14 +22,14 @@ def test_a_module_that_shares_arenas_shares_state(apps, files):
     totals = [model.peek().clone()]
     model.init()
     totals += [model.step(ramp(4, start=start)).clone() for start in (1, 5)]
-    expected = {"ready": [False, True], "status": [0, 0], "total": [*totals, model.peek()]}
+    expected = {"ready": [False, True], "total": [*totals, model.peek()]}
+    expected["status"] = [INVALID_STATE, 0, 0]
     assert_shown(shown(apps / "plain", "shared", files / "counter.pte"), expected)
 
 
-def test_a_module_on_default_flags_is_never_ready(apps, files):
+def test_a_module_on_default_flags_is_never_ready_and_fails_every_call(apps, files):
     values = shown(apps / "plain", "unshared", files / "counter.pte")
-    assert values["ready"] == [False, False]
-    assert values["total"][-1] != values["total"][-2]
+    assert values == {"ready": [False, False], "status": [INVALID_STATE, 0, *[INVALID_STATE] * 5]}
 
 
 def test_the_calling_convention(apps, files):

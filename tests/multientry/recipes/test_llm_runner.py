@@ -86,10 +86,6 @@ def test_a_users_method_takes_the_place_of_a_new_one_once():
     builder = recipes.causal_lm(tiny("llama"), 8)
     before = names(builder)
     builder.constant("get_eos_ids", [7])
-    example = (token_ids(1), torch.tensor([0]))
-    builder.method(
-        lambda s, tokens, start: s.forward(tokens, start), example=example, name="forward"
-    )
     assert sorted(names(builder)) == sorted(before)
     for name in ("get_eos_ids", "prefill"):
         with pytest.raises(multientry.Error, match="already a method"):

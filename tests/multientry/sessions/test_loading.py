@@ -1,6 +1,7 @@
 import json
 import pickle
 import random
+import shutil
 
 import pytest
 import torch
@@ -124,7 +125,7 @@ def enlarge(manifest):
 
 
 EDITS = {
-    "newer": (lambda m: m.update(version=3, methods=None), "format version 3, which is newer"),
+    "newer": (lambda m: m.update(version=4, methods=None), "format version 4, which is newer"),
     "no version": (lambda m: m.pop("version"), "its manifest cannot be read"),
     "no blocks": (lambda m: m.update(blocks=None), "its manifest cannot be read"),
     "methods": (lambda m: m.update(methods=[{}] * 2000), "methods, and the limit is 1,000"),
@@ -196,6 +197,31 @@ def test_a_session_outlives_its_file(tmp_path, state, width):
     assert multientry.load(path).peek().tolist() == [0, 1, 2, 3]
     path.unlink()
     assert_close(session.fork().forward(x), model(x))
+
+
+@pytest.mark.parametrize("width", [4, 2100], ids=["read whole", "mapped"])
+def test_a_session_never_computes_with_a_file_that_was_copied_over_its_own(tmp_path, width):
+    models, x, path = (
+        [nn.Embedding(width, width) for _ in "ab"],
+        torch.tensor(1),
+        tmp_path / "m.pte",
+    )
+    for name, model in zip("ab", models, strict=True):
+        builder = multientry.Builder(model)
+        builder.method(model.forward, example=(x,))
+        saved(builder, tmp_path / name, verify=False)
+    session = multientry.load(shutil.copyfile(tmp_path / "a", path))
+    for replacement in ((tmp_path / "b").read_bytes(), b"short"):
+        path.write_bytes(replacement)
+        session.snapshot()
+        for use in (lambda: session.forward(x), lambda: session.fork().forward(x)):
+            if width == 4:
+                assert_close(use(), models[0](x))
+                continue
+            with pytest.raises(multientry.Error, match="was overwritten after it was loaded"):
+                use()
+    shutil.copyfile(tmp_path / "a", path)
+    assert_close(session.forward(x), models[0](x))
 
 
 def test_programs_whose_weights_have_the_same_bytes_keep_their_own(tmp_path):

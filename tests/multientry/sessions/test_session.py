@@ -95,23 +95,26 @@ def test_a_write_at_an_index_out_of_range_changes_nothing(notebook_file, index):
     assert_state_is(session, model)
 
 
-def test_a_kernel_that_fails_names_what_may_be_partly_written(tmp_path, state):
+@pytest.mark.parametrize("size", [2, 2**14])
+def test_a_kernel_that_fails_changes_nothing_or_says_what_it_has(tmp_path, state, size):
     builder = multientry.Builder()
-    builder.buffer("count", torch.tensor([100, 200]))
-    builder.buffer("other", torch.ones(2))
+    builder.buffer("count", torch.full((size,), 100))
+    by, zero, into = torch.full((size,), 5), torch.arange(size).flip(0), torch.zeros(2)
 
-    @builder.method(example=(torch.tensor([1, 2]), torch.zeros(2)))
+    @builder.method(example=(by, into))
     def divide(s, by, into):
-        into.add_(s.other)
+        into.add_(1)
         s.count.floor_divide_(by)
 
     session = multientry.load(saved(builder, tmp_path / "divide.pte", state=state))
-    message = r"(?s)kernel failed in divide.*partly written: count, argument into\."
-    with pytest.raises(multientry.Error, match=message):
-        session.divide(torch.tensor([5, 0]), torch.zeros(2))
-    session.reset_state()
-    session.divide(torch.tensor([5, 8]), torch.zeros(2))
-    assert session.state["count"].tolist() == [20, 25]
+    with pytest.raises(multientry.Error) as raised:
+        session.divide(zero, into)
+    assert into.tolist() == [0, 0]
+    if "State is half written" in str(raised.value):
+        assert size > 2
+        session.reset_state()
+    session.divide(by, into)
+    assert session.state["count"].tolist() == [20] * size
 
 
 def test_sessions_and_forks_never_share_state(notebook_file):

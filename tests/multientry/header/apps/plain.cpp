@@ -19,14 +19,18 @@ std::vector<float> ramp(std::size_t count, float start) {
 
 void count(const std::string& path, bool share) {
   Module module(path, Module::LoadMode::Mmap, nullptr, nullptr, nullptr, share);
+  const auto total = [](executorch::runtime::Result<EValue> result) {
+    result.ok() ? show("total", result->toTensor()) : show("status", result.error());
+  };
   show("ready", module.get("multientry_ready")->toBool());
+  show("status", module.execute("tick").error());
   show("status", module.execute("reset_state").error());
   show("ready", module.get("multientry_ready")->toBool());
-  show("total", module.get("peek")->toTensor());
+  total(module.get("peek"));
   show("status", module.execute("init").error());
-  show("total", module.get("step", make_tensor_ptr(ramp(4, 1)))->toTensor());
-  show("total", module.get("step", make_tensor_ptr(ramp(4, 5)))->toTensor());
-  show("total", module.get("peek")->toTensor());
+  total(module.get("step", make_tensor_ptr(ramp(4, 1))));
+  total(module.get("step", make_tensor_ptr(ramp(4, 5))));
+  total(module.get("peek"));
 }
 
 void convention(const std::string& path) {
