@@ -20,7 +20,7 @@ def check_against_eager(
     """Also settles the shortest signal that the stream will flush."""
 
     def agrees(length: int) -> bool | None:
-        return _agrees(model, stream, signal_of(length))
+        return agrees_on(model, stream, signal_of(length))
 
     # A model may have a way of its own with signals that are too short to reflect.
     short = {stream.shortest, (stream.shortest + stream.reflected) // 2, stream.reflected - 1}
@@ -42,7 +42,7 @@ def check_against_eager(
             stream.shortest = shortest
 
 
-def _agrees(model: nn.Module, stream: Stream, signal: torch.Tensor) -> bool | None:
+def agrees_on(model: nn.Module, stream: Stream, signal: torch.Tensor) -> bool | None:
     """None if the model does not take this signal."""
     try:
         whole = plain(model(signal.clone()))

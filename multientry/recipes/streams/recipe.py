@@ -13,6 +13,7 @@ from multientry.recipes.common import check_sizes, with_dynamic_length, working_
 from multientry.recipes.streams.eager_check import check_against_eager
 from multientry.recipes.streams.observe.trials import SignalRejected, Trials, TrialTooShort
 from multientry.recipes.streams.plan.planning import plan
+from multientry.recipes.streams.proof.coverage import prove_for_all_lengths
 from multientry.recipes.streams.runtime.stream import Stream
 from multientry.state.errors import Error
 
@@ -94,7 +95,7 @@ def _streamed(model: nn.Module, example: torch.Tensor, axis: int) -> Stream:
     for length in _trial_lengths(model, example.shape[axis]):
         try:
             trials = Trials(model, signal_of, length)
-            stream = plan(trials, axis)
+            planned = plan(trials, axis)
         except TrialTooShort as short:
             error = short.error
             continue
@@ -107,12 +108,13 @@ def _streamed(model: nn.Module, example: torch.Tensor, axis: int) -> Stream:
             if length > _LONGEST_REJECTED:
                 break
             continue
-        if stream is None:
+        if planned is None:
             raise Error(
                 f"{name} cannot stream: it returns no signal.", "Return the frames it computes."
             )
-        check_against_eager(model, stream, signal_of, trials)
-        return stream
+        check_against_eager(model, planned.stream, signal_of, trials)
+        prove_for_all_lengths(model, planned, signal_of, trials)
+        return planned.stream
     assert error is not None
     raise error
 

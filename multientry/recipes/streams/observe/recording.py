@@ -21,9 +21,16 @@ from multientry.lowering.upstream.pytrees import pytree
 from multientry.recipes.streams.trees import leaves_of
 from multientry.state.errors import Error
 
-_VALUE_READERS = (
-    "__array__", "__bool__", "__float__", "__index__", "__int__", "item", "numpy", "tolist",
+VALUE_READERS = ("__bool__", "__float__", "__index__", "__int__", "item")
+# What these tell of a tensor depends neither on its values nor on its length.
+DESCRIPTIONS = (
+    "__format__", "__hash__", "__repr__", "device", "dim", "dtype", "element_size", "get_device",
+    "grad", "grad_fn", "is_complex", "is_contiguous", "is_cpu", "is_cuda", "is_floating_point",
+    "is_inference", "is_leaf", "is_meta", "is_mkldnn", "is_mps", "is_nested", "is_quantized",
+    "is_sparse", "is_xla", "is_xpu", "itemsize", "layout", "names", "ndim", "ndimension",
+    "requires_grad", "result_type", "type",
 )  # fmt: skip
+_MEASURES = ("__len__", "nbytes", "nelement", "numel", "shape", "size", "stride", "is_same_size")
 # Models make these calls for some lengths only, as in `if extra: x = pad(x, (0, extra))`.
 RESIZING = ("pad", "cat", "concat", "concatenate", "narrow", "__getitem__")
 
@@ -68,10 +75,17 @@ class Call:
         return defaults | dict(zip(defaults, args[1:], strict=False)) | kwargs
 
     def refusal(self, cause: str, remedy: str) -> Error:
-        path, number = self.place
-        source = linecache.getline(path, number).strip()
-        line = f"{os.path.basename(path)}:{number}: {source}" if source else ""
-        return Error(f"{self.layer} cannot stream: {cause}.", remedy, line=line)
+        return refusal_at(self.place, self.layer, cause, remedy)
+
+
+def refusal_at(place: tuple[str, int], layer: str, cause: str, remedy: str) -> Error:
+    return Error(f"{layer} cannot stream: {cause}.", remedy, line=line_at(place))
+
+
+def line_at(place: tuple[str, int] | None) -> str:
+    path, number = place or ("", 0)
+    source = linecache.getline(path, number).strip()
+    return f"{os.path.basename(path)}:{number}: {source}" if source else ""
 
 
 @frozen(eq=False)
@@ -83,10 +97,10 @@ class Recording:
     result: Any
 
 
-def record(model: nn.Module, signal: torch.Tensor) -> Recording:
+def record(model: nn.Module, signal: torch.Tensor, recorder: "Recorder | None" = None) -> Recording:
     signal = signal.clone()
-    recorder = _Recorder()
-    first = recorder.note(signal, is_signal=True)
+    recorder = recorder or Recorder()
+    first = recorder.note_signal(signal)
     with ExitStack() as stack:
         for name, module in model.named_modules():
             kind = type(module).__name__
@@ -114,10 +128,13 @@ def assign_(tensor: torch.Tensor, index: Any, value: Any) -> torch.Tensor:
     return tensor
 
 
-class _Recorder(TorchFunctionMode):
+class Recorder(TorchFunctionMode):
+    """After an error, `is_in_call` says whether PyTorch raised it, or the model's own code."""
+
     def __init__(self) -> None:
         super().__init__()
         self.calls: list[Call] = []
+        self.is_in_call = False
         self._operands = WeakIdKeyDictionary()
         self._layers: list[str] = []
         # Calls are told apart by their line, and by the fixed calls on the signal before them.
@@ -129,6 +146,9 @@ class _Recorder(TorchFunctionMode):
 
     def leaving(self, *_: Any) -> None:
         self._layers.pop()
+
+    def note_signal(self, signal: torch.Tensor) -> Operand:
+        return self.note(signal, is_signal=True)
 
     def note(self, tensor: torch.Tensor, is_signal: bool) -> Operand:
         is_dropped = is_signal and (tensor.is_floating_point() or tensor.is_complex())
@@ -149,10 +169,7 @@ class _Recorder(TorchFunctionMode):
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs, name = dict(kwargs or {}), function.__name__
-        if (
-            function is functional.multi_head_attention_forward
-            and kwargs.get("attn_mask") is not None
-        ):
+        if is_opened(function, kwargs):
             with self:  # Its projections are framewise, and only the calls between them are not.
                 return redispatch_function(function, types, args, kwargs)
         if not args and "input" in kwargs:
@@ -166,12 +183,15 @@ class _Recorder(TorchFunctionMode):
         is_signal = any(operand.is_signal for operand in operands) and not _is_factory(name)
         if is_signal and writes(name) and not operands[0].is_signal:
             operands[0].value = operands[0].value.clone()
+        self.is_in_call = True
         result = function(*args, **kwargs)
+        self.is_in_call = False
         results = tuple(self.note(made, is_signal) for made in leaves_of(torch.Tensor, result))
-        reads_values = is_signal and name in _VALUE_READERS
+        is_plain = name_of(function) in DESCRIPTIONS + _MEASURES
+        reads_values = is_signal and not (results or is_plain or result is None)
         if not results and not reads_values:
             return result
-        place = _users_place()
+        place = users_place()
         site = (place, name, self._fixed_calls)
         self._visits[site] += 1
         self._fixed_calls += is_signal and name not in RESIZING
@@ -189,7 +209,11 @@ class _Recorder(TorchFunctionMode):
 
 def _is_factory(name: str) -> bool:
     """These take the dtype or the shape of a tensor, and none of its values."""
-    return name.startswith("new_") or name in ("zeros_like", "ones_like", "full_like")
+    return (name.startswith("new_") and name != "new_tensor") or name in (
+        "zeros_like",
+        "ones_like",
+        "full_like",
+    )
 
 
 def writes(name: str) -> bool:
@@ -197,11 +221,30 @@ def writes(name: str) -> bool:
     return name.startswith("__i") if name.endswith("__") else name.endswith("_")
 
 
-def _users_place() -> tuple[str, int]:
-    for frame, number in traceback.walk_stack(sys._getframe(1)):
+def name_of(function: Any) -> str:
+    """That of the attribute, for a call that reads one."""
+    return function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
+
+
+def is_opened(function: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether the calls inside this function are recorded in its place."""
+    is_attention = function is functional.multi_head_attention_forward
+    return is_attention and kwargs.get("attn_mask") is not None
+
+
+def subscripts_by_axis(index: Any, dimensions: int) -> list[Any]:
+    items = [item for item in (index if isinstance(index, tuple) else (index,)) if item is not None]
+    at = next((at for at, item in enumerate(items) if item is Ellipsis), len(items))
+    before, after = items[:at], items[at + 1 :]
+    return [*before, *[slice(None)] * (dimensions - len(before) - len(after)), *after]
+
+
+def users_place(frames: Any = None) -> tuple[str, int]:
+    """The innermost line of the model's own code, among these frames or on the stack."""
+    for frame, number in frames or traceback.walk_stack(sys._getframe(1)):
         module = frame.f_globals.get("__name__", "")
         if frame.f_code is record.__code__:
             break
-        if module != __name__ and module.partition(".")[0] != "torch":
+        if not f"{module}.".startswith(("torch.", "z3.", "multientry.recipes.streams.")):
             return frame.f_code.co_filename, number
     return "", 0

@@ -4,8 +4,9 @@ That covers every activation, norm and reshape without a list of them. A call ma
 block of a few frames into another number of frames, as a pixel shuffle does.
 """
 
+import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -25,6 +26,9 @@ _ANY_STRIDES = {
     torch.Tensor.view_as: torch.Tensor.reshape_as,
 }
 _MOST_BLOCKS = 24
+# A call may mix frames only once a total is large, as a norm with a floor or a ceiling does. No
+# short sample reaches that total, but these values do.
+_EXTREMES = (math.nan, 1e18, -1e18)
 
 
 def replayed(call: Call) -> Any:
@@ -145,4 +149,21 @@ def _folds(
         folds = [runs_of(*each) for each in tried]
     except REJECTIONS:
         return None
-    return folds if all(folds) else None
+    if not all(folds):
+        return None
+
+    def later_blocks(made: list[torch.Tensor]) -> Iterator[torch.Tensor]:
+        for (ref, _), runs, tensor in zip(results, folds, made, strict=True):
+            by_block = tensor.unflatten(ref.axis, (runs, count, -1))
+            yield by_block.narrow(ref.axis + 1, 1, count - 1)
+
+    for extreme in _EXTREMES:
+        for operand, ref in inputs.items():
+            if ref.dtype.is_floating_point or ref.dtype.is_complex:
+                by_run = samples[operand].unflatten(ref.axis, (ref.folds, -1))
+                by_run.narrow(ref.axis + 1, 0, 1).copy_(torch.tensor(extreme))
+        with contextlib.suppress(*REJECTIONS):
+            disturbed = run(0, count, frames % block)
+            if not all(map(same, later_blocks(disturbed), later_blocks(whole))):
+                return None
+    return folds

@@ -4,7 +4,7 @@ import contextlib
 from typing import Any
 
 import torch
-from attrs import evolve
+from attrs import evolve, frozen
 
 from multientry.recipes.streams.observe.recording import Call, Operand, writes
 from multientry.recipes.streams.observe.trials import Trials
@@ -15,7 +15,7 @@ from multientry.recipes.streams.plan.moves import Move
 from multientry.recipes.streams.plan.positions import add_positions
 from multientry.recipes.streams.plan.tracks import Stages, Track, track_of
 from multientry.recipes.streams.runtime.chunks import Ref
-from multientry.recipes.streams.runtime.clocks import Timing
+from multientry.recipes.streams.runtime.clocks import Clock, Timing
 from multientry.recipes.streams.runtime.stages import Apply, Recurrence
 from multientry.recipes.streams.runtime.stream import Output, Stream
 from multientry.recipes.streams.trees import leaves_of
@@ -25,7 +25,20 @@ _RULES = moves.RULES | upsampling.RULES
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 
-def plan(trials: Trials, axis: int) -> Stream | None:
+@frozen(eq=False)
+class Plan:
+    """`clocks` counts the frames of each tensor that streams.
+
+    A signal of `shortest` frames gives each of them one. Past `longest`, a table of positions ends.
+    """
+
+    stream: Stream
+    clocks: dict[Operand, Clock]
+    shortest: int
+    longest: float
+
+
+def plan(trials: Trials, axis: int) -> Plan | None:
     """None if the model returns no signal."""
     first = trials.main.signal
     signal = Ref(first.shape, first.dtype, axis)
@@ -39,7 +52,7 @@ def plan(trials: Trials, axis: int) -> Stream | None:
     if outputs is None:
         return None
     stages = planner.stages
-    return Stream(
+    stream = Stream(
         stages.named,
         signal,
         outputs,
@@ -47,6 +60,7 @@ def plan(trials: Trials, axis: int) -> Stream | None:
         reflected=stages.reflected,
         equal=tuple(stages.equal),
     )
+    return Plan(stream, planner.clocks(), stages.shortest, stages.longest)
 
 
 class _Planner:
@@ -72,6 +86,10 @@ class _Planner:
         """`zeros_like(x)` keeps pace with `x`. If it cannot, its readers see it as a constant."""
         with contextlib.suppress(Error):
             self._tracks.update(zip(call.results, self._planned(call), strict=True))
+
+    def clocks(self) -> dict[Operand, Clock]:
+        tracks = self._tracks.items()
+        return {operand: track.whole for operand, track in tracks if isinstance(track, Track)}
 
     def outputs(self, result: Any, path: tuple[Any, ...] = ()) -> Any:
         """The result without recurrent layers' final states, which the program keeps itself."""

@@ -35,6 +35,7 @@ def add_positions(
         table = _whole_table(operand.maker, later, axis)
         if table is None:
             raise refusal
+        stages.longest = min(stages.longest, peer.whole.first(table.shape[axis] + 1) - 1)
         return stages.applied(_rows, ((Positions(), table, axis), {}), ref, timing)
     first, second = (later.narrow(axis, at, 1).clone() for at in (0, 1))
     slope = None if torch.equal(first, second) or first.dtype == torch.bool else second - first

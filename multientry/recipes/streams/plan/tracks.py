@@ -1,5 +1,6 @@
 """Building stages: padding, cutting, delaying and windowing streams, and applying calls to them."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -41,12 +42,14 @@ class Stages:
     """The stages so far, by name, and what they ask of a signal that is to be flushed.
 
     It needs `shortest` frames to give every stream one, and `reflected` frames for PyTorch's
-    reflect padding. At its length, each pair of clocks in `equal` has to agree.
+    reflect padding. At its length, each pair of clocks in `equal` has to agree. Past `longest`
+    frames, a table of positions has run out.
     """
 
     def __init__(self) -> None:
         self.named: dict[str, Stage] = {}
         self.shortest = self.reflected = 1
+        self.longest = math.inf
         self.equal: dict[tuple[Clock, Clock], None] = {}
         self._number = 0
 

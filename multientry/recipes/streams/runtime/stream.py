@@ -26,7 +26,7 @@ class Stream(nn.Module):
     """`seen` counts the frames of signal so far, and a step takes at most `longest` more.
 
     `flush` needs a signal of `shortest` frames, at whose length each pair in `equal` agrees.
-    PyTorch's reflect padding needs `reflected` frames.
+    PyTorch's reflect padding needs `reflected` frames. No signal may pass `limit` frames.
     """
 
     seen: torch.Tensor
@@ -49,10 +49,16 @@ class Stream(nn.Module):
         self.signal = signal
         self.outputs = outputs
         self.longest = 1
+        self.limit: int | None = None
         self.latency = max(output.timing.latency() for output in leaves_of(Output, outputs))
         self.register_buffer("seen", torch.tensor(0))
 
     def step(self, signal: torch.Tensor) -> Any:
+        if self.limit is not None:
+            fits = self.seen + signal.shape[self.signal.axis] <= self.limit
+            require(
+                fits, f"a signal may have up to {self.limit:,} frames. Call flush or reset first"
+            )
         chunk = Chunk(self.seen.clone(), signal.shape[self.signal.axis], self.longest)
         # A model that starts with an in-place layer would otherwise write to the caller's tensor.
         chunk.tensors[self.signal] = signal.clone()
