@@ -16,3 +16,8 @@ def after_every_module(hook: Callable[..., Any]) -> Iterator[None]:
         finally:
             # The handle leaves this mark behind, and torch.compile would then warn of hooks.
             del module._global_forward_hooks_with_kwargs[handle.id]
+
+
+def is_customised(layer: module.Module) -> bool:
+    """Whether calling it does more than its class's forward, so that nothing can stand for it."""
+    return bool(layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer))

@@ -13,6 +13,7 @@ from multientry.recipes.language.batches import BatchCache, BatchDecoder, check_
 from multientry.recipes.language.cache import model_cache
 from multientry.recipes.language.cache.kv_cache import UNLIMITED, KVCache
 from multientry.recipes.language.cache.model_cache import ModelCache
+from multientry.recipes.language.cache.ranges import Ranges
 from multientry.recipes.language.decoder import Decoder
 from multientry.recipes.language.eager_check import check_against_eager, check_rings
 from multientry.recipes.language.lora import as_state
@@ -64,7 +65,8 @@ def causal_lm(
         decoder = BatchDecoder(model, own, BatchCache(own, max_length, batch))
         check_batch(decoder, _uncached(model))
     chunk = min(chunk, decoder.cache.capacity)
-    builder = methods.builder_for(decoder, chunk, dtype, all_logits=all_logits, seed=seed)
+    store_cache_as(decoder, dtype, changing=adapter)
+    builder = methods.builder_for(decoder, chunk, all_logits=all_logits, seed=seed)
     if adapter:
         builder.share(*(f"model.{name}" for name in adapter))
     # The runner holds one conversation, and would never give an adapter its initial values.
@@ -77,6 +79,33 @@ def cache_dtype(cache: str) -> torch.dtype:
     if cache not in ("float32", "float16", "int8"):
         raise Error(f"cache is {cache!r}.", 'Pass "float32", "float16" or "int8".')
     return getattr(torch, cache)
+
+
+def store_cache_as(
+    decoder: Decoder,
+    dtype: torch.dtype,
+    *,
+    changing: Collection[str] = (),
+    takes_embeddings: bool = False,
+) -> None:
+    """In float16, a layer has scales unless its rows are proved to fit without.
+
+    The weights whose names start with one of `changing` are state, so they prove nothing.
+    """
+    cache, model = decoder.cache, decoder.model
+    tensors = (*model.named_parameters(), *model.named_buffers())
+    fixed = [tensor for name, tensor in tensors if not name.startswith(tuple(changing))]
+    ranges = Ranges(fixed, trusts_embeddings=not takes_embeddings)
+    if dtype == torch.float16:
+        token = torch.zeros(cache.position.numel(), 1, dtype=torch.long)
+        for position in (0, cache.capacity - 1):
+            cache.position.fill_(position)
+            with torch.no_grad(), ranges:
+                decoder.step(token)
+    rows: Any
+    for rows in cache.layers.values():
+        fits = dtype != torch.int8 and all(map(ranges.fits_float16, rows.buffers()))
+        rows.store_as(dtype, is_scaled=not fits)
 
 
 def checked_decoder(kind: Any, model: Any, max_length: int, chunk: int, ring: bool) -> Any:

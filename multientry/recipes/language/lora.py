@@ -10,20 +10,20 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import nn
 
+from multientry.lowering.upstream.modules import is_customised
 from multientry.state.errors import Error
 
 _MERGE = 'Merge it into the weights instead, with lora="merge".'
-# An adapter with any of these is more than a pair of matrices and one scale for each layer.
-_EXTRAS = (
-    "use_dora",
-    "lora_bias",
-    "modules_to_save",
-    "rank_pattern",
-    "alpha_pattern",
-    "alora_invocation_tokens",
-    "trainable_token_indices",
-    "target_parameters",
+# An adapter that sets anything else may be more than two matrices and a scale for each layer.
+_PLAIN_SETTINGS = (
+    *("r", "lora_alpha", "use_rslora", "lora_dropout", "fan_in_fan_out", "ensure_weight_tying"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *("peft_type", "peft_version", "task_type", "base_model_name_or_path", "revision"),
+    *("auto_mapping", "inference_mode", "runtime_config", "megatron_core", "qalora_group_size"),
+    "eva_config",
 )
+# The other ways to start an adapter change the weights of its base too.
+_PLAIN_VALUES = {"bias": ("none",), "init_lora_weights": (True, "gaussian", "eva", "orthogonal")}
 
 
 def base_model(model: Any) -> Any:
@@ -42,6 +42,11 @@ def base_model(model: Any) -> Any:
 def merge(model: nn.Module) -> None:
     for name, layer in _adapted_layers(model):
         base = layer.get_base_layer()
+        if any(map(is_customised, layer.modules())):
+            raise Error(
+                f"{name} has a hook, which would see other values once its adapter is merged.",
+                'Remove the hook, or keep the adapter apart with causal_lm(..., lora="state").',
+            )
         if not layer.disable_adapters:
             # The user's model shares these tensors, and so may a tied embedding.
             for key, weight in list(base.named_parameters(recurse=False)):
@@ -65,7 +70,9 @@ def as_state(model: Any) -> list[str]:
         active = [adapter for adapter in layer.active_adapters if adapter in _matrices(layer)]
         if len(active) != 1 or layer.merged or layer.disable_adapters:
             raise Error(f"{name} has no single, active, unmerged LoRA of a linear layer.", _MERGE)
-        _check_plain(vars(model.peft_config[active[0]]), "The adapter", _MERGE)
+        # This model's base already has whatever the start of its adapter did to it.
+        config = model.peft_config[active[0]].to_dict() | {"init_lora_weights": True}
+        _check_plain(config, "The adapter", _MERGE)
         layer.scaling[active[0]] = torch.tensor(float(layer.scaling[active[0]]))
         # These are written by the app, so they must not be the user's own tensors.
         for matrix in (layer.lora_A[active[0]], layer.lora_B[active[0]]):
@@ -126,8 +133,11 @@ def _read(folder: Path) -> tuple[float, dict[str, torch.Tensor]]:
 
 
 def _check_plain(config: dict[str, Any], subject: str, remedy: str) -> None:
-    extras = [name for name in _EXTRAS if config.get(name)]
-    extras += ["bias"] * (config.get("bias", "none") != "none")
+    extras = [
+        name
+        for name, value in config.items()
+        if value and name not in _PLAIN_SETTINGS and value not in _PLAIN_VALUES.get(name, ())
+    ]
     if extras:
         raise Error(f"{subject} sets {extras[0]}, and only plain LoRA can be swapped.", remedy)
 

@@ -58,14 +58,12 @@ class RecipeBuilder(Builder):
 def builder_for(
     decoder: Decoder,
     chunk: int,
-    dtype: torch.dtype = torch.float32,
     *,
     all_logits: bool = False,
     seed: int | None = None,
 ) -> RecipeBuilder:
-    """The methods that `generate` calls, over keys and values that are stored as `dtype`."""
+    """The methods that `generate` calls."""
     cache, position = decoder.cache, decoder.position()
-    cache.store_as(dtype)
     cache.clear()
     token = torch.zeros(cache.position.numel(), 1, dtype=torch.long)
     builder = RecipeBuilder(decoder, seed)

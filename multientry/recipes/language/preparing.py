@@ -10,11 +10,16 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.pytorch_utils import Conv1D
 
+from multientry.lowering.upstream.modules import is_customised
 from multientry.recipes.common import working_copy
 from multientry.recipes.language import lora
 from multientry.state.errors import Error
+
+_WRITING_OPERATORS = ("__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__", "__setitem__")
 
 
 def prepared(model: Any, max_length: int, *, merge_lora: bool = True) -> Any:
@@ -31,17 +36,25 @@ def prepared(model: Any, max_length: int, *, merge_lora: bool = True) -> Any:
     for module in model.modules():
         if isinstance(module, PreTrainedModel):
             # Every model has eager attention, and it alone never branches on the length.
-            module.config._attn_implementation = "eager"
+            if _is_stock(ALL_ATTENTION_FUNCTIONS, module.config._attn_implementation):
+                module.config._attn_implementation = "eager"
             # The other ways to run experts have shapes that depend on the routing.
-            module.config._experts_implementation = "batched_mm"
+            if _is_stock(ALL_EXPERTS_FUNCTIONS, module.config._experts_implementation):
+                module.config._experts_implementation = "batched_mm"
             module.config.output_attentions = module.config.output_hidden_states = False
             module.config.return_dict = True
     for name, module in list(model.named_modules()):
-        if type(module) is Conv1D:
+        if type(module) is Conv1D and not is_customised(module):
             model.set_submodule(name, _as_linear(module))
         if hasattr(module, "rope_type") and hasattr(module, "original_max_seq_len"):
             _fix_frequencies(name, module, max_length)
     return model
+
+
+def _is_stock(functions: Any, name: str | None) -> bool:
+    """False for a function that the user registered, which may compute something else."""
+    package = getattr(functions[name], "__module__", "") if name in functions else "transformers"
+    return package.partition(".")[0] == "transformers"
 
 
 def accepted(model: Any, **options: Any) -> dict[str, Any]:
@@ -117,9 +130,11 @@ class CopyOnWrite(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
-        is_in_place = name.endswith("_") and not name.endswith("__")
-        if is_in_place and args and isinstance(args[0], nn.Parameter):
-            args[0].data = args[0].data.clone()
+        is_in_place = name in _WRITING_OPERATORS or (name.endswith("_") and name[-2:] != "__")
+        # What is written through `weight.data` cannot be told from any other write.
+        takes_data = getattr(func, "__self__", None) is torch.Tensor.data and name == "__get__"
+        if (is_in_place or takes_data) and args and isinstance(args[0], nn.Parameter):
+            args[0].data = args[0].detach().clone()
         return func(*args, **kwargs or {})
 
 

@@ -7,7 +7,12 @@ import torch
 from multientry.builder import Builder
 from multientry.recipes.common import agree, check_sizes, with_dynamic_length
 from multientry.recipes.language import methods, preparing
-from multientry.recipes.language.causal import cache_dtype, checked_decoder, warn_of_other_inputs
+from multientry.recipes.language.causal import (
+    cache_dtype,
+    checked_decoder,
+    store_cache_as,
+    warn_of_other_inputs,
+)
 from multientry.recipes.language.decoder import Decoder, check_tokens
 from multientry.recipes.language.eager_check import sample_tokens
 from multientry.state.errors import Error
@@ -41,7 +46,8 @@ def vision_language(
     embeddings = _check_picture(decoder, pixels)
     warn_of_other_inputs(model, taken=("text", "image"))
     chunk = min(max(chunk, embeddings.shape[1]), max_length)
-    builder = methods.builder_for(decoder, chunk, dtype)
+    store_cache_as(decoder, dtype, takes_embeddings=True)
+    builder = methods.builder_for(decoder, chunk)
     # The text runner would take `prefill` for its method if there were no `forward`.
     methods.declare_for_runner(builder, decoder, chunk)
     builder._runner_method(

@@ -59,6 +59,7 @@ def test_an_adapter_in_state_is_swapped_from_its_files(swappable, tmp_path):
         ({"r": 8}, "no room for .*lora_A"),
         ({"layers": ["q_proj", "v_proj"]}, "no room for .*v_proj"),
         ({"use_dora": True}, "sets use_dora"),
+        ({"init_lora_weights": "pissa"}, "sets init_lora_weights"),
         (None, "Cannot read a LoRA adapter"),
     ],
 )

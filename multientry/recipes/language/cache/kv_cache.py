@@ -13,12 +13,14 @@ from multientry.recipes.language.control import when
 # The LLM runner and the phone bindings count positions in 32 bits.
 UNLIMITED = 2**31 - 1
 _TINY = torch.finfo(torch.float32).tiny
+# What a scale takes the largest element of its row to.
+_TOP_LEVEL = {torch.int8: 127, torch.float16: 2**15}
 
 
 class Rows(nn.Module):
     """One attention layer's keys and values, each (batch, heads, length, width).
 
-    In 8 bits, each row of each head has a scale, in `keys_scales` and `values_scales`.
+    If `is_scaled`, each row of each head has a scale, in `keys_scales` and `values_scales`.
     """
 
     keys: torch.Tensor
@@ -26,13 +28,15 @@ class Rows(nn.Module):
 
     def __init__(self, shapes: Iterable[torch.Size], length: int) -> None:
         super().__init__()
+        self.is_scaled = False
         for name, (batch, heads, _, width) in zip(("keys", "values"), shapes, strict=True):
             self.register_buffer(name, torch.zeros(batch, heads, length, width))
 
-    def store_as(self, dtype: torch.dtype) -> None:
+    def store_as(self, dtype: torch.dtype, is_scaled: bool) -> None:
+        self.is_scaled = is_scaled
         for name, rows in list(self.named_buffers()):
             self.register_buffer(name, torch.zeros_like(rows, dtype=dtype))
-            if dtype == torch.int8:
+            if is_scaled:
                 self.register_buffer(f"{name}_scales", torch.zeros(*rows.shape[:3], 1))
 
     def read(self, name: str) -> torch.Tensor:
@@ -43,16 +47,19 @@ class Rows(nn.Module):
     def write(self, index: torch.Tensor, *new: torch.Tensor) -> Iterable[torch.Tensor]:
         """`index` has a row for each conversation, if they differ. Gives the rows as stored."""
         stored = {"keys": new[0], "values": new[1]}
-        if self.keys.dtype == torch.int8:
+        if self.is_scaled:
             # Keys and values take each step together, so that the delegate is left only once.
             tops = [x.amax(3, keepdim=True) for x in [x.abs() for x in new]]
-            stored["keys_scales"], stored["values_scales"] = scales = [top / 127 for top in tops]
+            scales = [top / _TOP_LEVEL[self.keys.dtype] for top in tops]
             levels = [x / (scale + _TINY) for x, scale in zip(new, scales, strict=True)]
-            stored["keys"], stored["values"] = (x.round() for x in levels)
+            if self.keys.dtype == torch.int8:
+                levels = [x.round() for x in levels]
+            stored["keys_scales"], stored["values_scales"] = scales
+            stored["keys"], stored["values"] = levels
         stored = {name: x.to(getattr(self, name).dtype) for name, x in stored.items()}
         for name, x in stored.items():
             _put(getattr(self, name), index, x)
-        return new if self.keys.dtype == torch.int8 else [x.float() for x in stored.values()]
+        return new if self.is_scaled else [x.float() for x in stored.values()]
 
 
 def _put(target: torch.Tensor, index: torch.Tensor, new: torch.Tensor) -> None:
@@ -154,11 +161,6 @@ class KVCache(nn.Module):
         for each in own.recurrent:
             initial = torch.full(each.shape, each.initial, dtype=each.dtype)
             self.recurrent.register_buffer(each.name, initial)
-
-    def store_as(self, dtype: torch.dtype) -> None:
-        rows: Any
-        for rows in self.layers.values():
-            rows.store_as(dtype)
 
     def clear(self) -> None:
         for tensor in self.buffers():

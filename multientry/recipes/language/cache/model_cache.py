@@ -89,9 +89,17 @@ class ModelCache:
             put({path: lent[path] for path in new})
 
         put(lent)
+        others = dict(_kept_in_cache(cache))
         try:
             yield save
             save()
+            for path, leaf in _kept_in_cache(cache):
+                if leaf is not others.get(path) and not _is_equal_number(leaf, others.get(path)):
+                    raise Error(
+                        f"{type(model).__name__} changes {'.'.join(map(str, path))}, which its "
+                        "first few tokens left alone.",
+                        BY_HAND,
+                    )
         finally:
             put(before)
 
@@ -176,13 +184,21 @@ def _described(leaf: Any) -> Any:
 
 def _kept(model: Any, cache: Any) -> Iterator[tuple[Path, Any]]:
     """All that the cache holds besides keys and values, and the modules' own plain tensors."""
-    for path, leaf in nested.leaves(cache, ("cache",)):
-        if not (len(path) == 4 and path[1] == "layers" and path[3] in _OF_ATTENTION):
-            yield path, leaf
+    yield from _kept_in_cache(cache)
     for prefix, module in model.named_modules():
         for key, value in vars(module).items():
             if torch.is_tensor(value):
                 yield ("model", *filter(None, prefix.split(".")), key), value
+
+
+def _kept_in_cache(cache: Any) -> Iterator[tuple[Path, Any]]:
+    for path, leaf in nested.leaves(cache, ("cache",)):
+        if not (len(path) == 4 and path[1] == "layers" and path[3] in _OF_ATTENTION):
+            yield path, leaf
+
+
+def _is_equal_number(first: Any, second: Any) -> bool:
+    return isinstance(first, int | float) and isinstance(second, int | float) and first == second
 
 
 @contextmanager

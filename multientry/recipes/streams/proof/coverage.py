@@ -10,7 +10,7 @@ import z3
 from torch import nn
 
 from multientry.lowering.upstream.pytrees import pytree
-from multientry.recipes.notes import note
+from multientry.notes import note
 from multientry.recipes.streams.eager_check import agrees_on
 from multientry.recipes.streams.observe.recording import (
     RESIZING,
