@@ -1,5 +1,4 @@
 import copy
-import runpy
 import sys
 
 import pytest
@@ -200,10 +199,9 @@ def test_a_choice_of_experts_costs_no_copy_of_the_cache():
     assert costs["step"].copies == costs["prefill"].copies == ()
 
 
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_without_transformers_the_error_names_the_extra(monkeypatch):
     for name in {"transformers", *sys.modules}:
         if name.partition(".")[0] == "transformers":
             monkeypatch.setitem(sys.modules, name, None)
     with pytest.raises(multientry.Error, match=r"multientry\[transformers\]"):
-        runpy.run_module("multientry.recipes.adapters")
+        recipes.causal_lm(torch.nn.Identity(), 8)
