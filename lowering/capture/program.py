@@ -4,14 +4,14 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
 
+import numpy as np
 import torch
 
 from multientry.lowering.capture.assembly.captured import CapturedProgram
 from multientry.lowering.capture.assembly.join import join
 from multientry.lowering.capture.assembly.storage import Storage
-from multientry.lowering.capture.forms.assignments import Untie
 from multientry.lowering.capture.forms.forms import State
-from multientry.lowering.capture.forms.subject import Model
+from multientry.lowering.capture.forms.inputs import Model
 from multientry.lowering.capture.model.attributes import Attributes
 from multientry.lowering.capture.model.declarations import (
     Declarations,
@@ -19,7 +19,7 @@ from multientry.lowering.capture.model.declarations import (
     ResetDeclaration,
     select,
 )
-from multientry.lowering.capture.tracing.driver import Exploration
+from multientry.lowering.capture.tracing.driver import explore
 from multientry.lowering.capture.tracing.method import CapturedMethod
 from multientry.lowering.capture.tracing.sharing import check_assignments
 from multientry.lowering.ir.graph import Value
@@ -31,24 +31,18 @@ def capture(
 ) -> CapturedProgram:
     declared = {buffer.name for buffer in declarations.buffers}
     declared |= {name for p in declarations.shared or () for name in attributes.matching(p)}
-    untied: list[tuple[str, ...]] = []
-    while True:
-        model = Model(declarations, attributes)
-        model.written |= {model.sources.named(name).source for name in declared}
-        try:
-            explored = Exploration(model, partial(_traced, declarations, model), report).run()
-            break
-        except Untie as untie:
-            untied.append(untie.names)
-            attributes = attributes.with_copies_of(untie.names)
+    model, explored = explore(declarations, attributes, declared, _traced, report)
     sources, covered = model.sources, model.variables.covered_tensors()
     state = {sources.named(name).source for name in declared - covered}
     for method in explored.captured:
         for source, line in _written(method).items():
             is_allowed = declarations.shared is None or source in state
-            _check_write(method.subject.method.name, source, line, is_allowed)
+            _check_write(method.given.method.name, source, line, is_allowed)
+            _check_arrays(model, method.given.method.name, source, line)
             state.add(source)
-    groups = [tuple(sources.named(name).source for name in names) for names in untied]
+    groups = [
+        tuple(sources.named(name).source for name in names) for names in model.knowledge.untied
+    ]
     check_assignments(explored.captured, groups + _shared_at_first(model, explored.initial))
     storage = Storage(model, explored)
     _check_patterns(declarations, model, storage)
@@ -69,8 +63,9 @@ def capture(
     )
 
 
-def _traced(declarations: Declarations, model: Model) -> Iterator[MethodDeclaration]:
+def _traced(model: Model) -> Iterator[MethodDeclaration]:
     """The user's methods, and then each reset of a part of the Python state, as a method."""
+    declarations = model.declarations
     yield from (e for e in declarations.entry_points if isinstance(e, MethodDeclaration))
     for entry in declarations.entry_points:
         if isinstance(entry, ResetDeclaration) and model.variables.selected(entry.only or ()):
@@ -125,3 +120,22 @@ def _check_write(method: str, source: Value, line: str, is_allowed: bool) -> Non
             method=method,
             line=line,
         )
+
+
+def _check_arrays(model: Model, method: str, source: Value, line: str) -> None:
+    """A NumPy array over a tensor's memory would keep its first values in the trace."""
+    attributes = model.attributes
+    for holder in attributes.natives.values():
+        name, array = holder.prefix[:-1], holder.container.item
+        if not isinstance(array, np.ndarray) or attributes.mentioned.isdisjoint(name.split(".")):
+            continue
+        low, high = np.lib.array_utils.byte_bounds(array)
+        assert source.data is not None
+        start = source.data.data_ptr()
+        if max(low, start) < min(high, start + source.data.nbytes):
+            raise Refusal(
+                f"writes {source.names[0]}, which shares its memory with the array {name}.",
+                f"Read the tensor in place of {name}, or make that a .copy().",
+                method=method,
+                line=line,
+            )

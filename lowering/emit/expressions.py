@@ -11,6 +11,7 @@ import sympy
 from executorch.exir import schema
 
 from multientry.lowering.emit.code import Code
+from multientry.lowering.ir.arithmetic import COMPARISONS
 from multientry.lowering.ir.sizes import plain
 from multientry.state.errors import Refusal
 
@@ -53,6 +54,11 @@ class Expressions:
         self._known[symbol] = self._code.add(schema.Int(0)) if index is None else index
         return self._known[symbol]
 
+    def compute(self, symbol: sympy.Symbol, name: str, *numbers: Any) -> None:
+        """A comparison is kept as a bool, and becomes its int only where that is needed."""
+        result = self.apply(name, *map(self.index, numbers))
+        self._known[sympy.Eq(symbol, 1) if name in COMPARISONS else symbol] = result
+
     def index(self, number: Any) -> int:
         number = plain(number)
         if isinstance(number, sympy.Basic):
@@ -75,6 +81,10 @@ class Expressions:
 
     def _compute(self, expr: sympy.Basic) -> int:
         kind = type(expr).__name__
+        if expr.is_Symbol:
+            return self._choose(self._known[sympy.Eq(expr, 1)], self.index(1), self.index(0))
+        if kind == "Unequality":
+            return self.apply("sym_not", self.index(sympy.Eq(*expr.args, evaluate=False)))
         if kind == "Piecewise":
             *cases, (last, _) = expr.args
             result = self.index(last)
@@ -102,8 +112,6 @@ class Expressions:
     def _derived(self, kind: str, args: list[int]) -> int:
         if kind == "Identity":
             return args[0]
-        if kind == "Unequality":
-            return self.apply("sym_not", self.apply("eq", *args))
         if kind == "Xor" and len(args) == 2:
             return self._choose(args[0], self.apply("sym_not", args[1]), args[1])
         if kind in ("Mod", "PythonMod"):

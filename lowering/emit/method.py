@@ -121,6 +121,8 @@ class Emitter:
             code.call(name, *map(self.operand, node.args), numbers.define(node.result))
         elif op is Op.LET:
             numbers.define(node.result, self.operand(node.args[0]))
+        elif op is Op.SCALAR:
+            numbers.compute(node.result, *node.args)
         elif op is Op.ASSERT:
             code.branch(self.operand(node.args[0]), lambda: None, lambda: self._fail(node))
         elif op is Op.COND:

@@ -29,6 +29,7 @@ class Op(enum.Enum):
     SIZE = "tensor, dimension: defines a symbol"
     ITEM = "tensor: defines a symbol"
     LET = "expression: defines a symbol"
+    SCALAR = "the name of one of `arithmetic.OPERATIONS`, and its numbers: defines a symbol"
     ASSERT = "condition"
     COND = "condition; two blocks"
     LOOP = "first condition, carried values; a block that returns the same"

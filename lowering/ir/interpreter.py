@@ -9,6 +9,7 @@ import sympy
 import torch
 from torch import Tensor
 
+from multientry.lowering.ir.arithmetic import OPERATIONS
 from multientry.lowering.ir.evaluate import evaluate
 from multientry.lowering.ir.graph import Body, Function, Node, Op, Value, operands
 from multientry.lowering.ir.sizes import plain
@@ -91,6 +92,8 @@ def _run_node(node: Node, scope: Scope, watch: Watcher) -> Sequence[Any]:
             return [args[0].item()]
         case Op.LET:
             return args
+        case Op.SCALAR:
+            return [OPERATIONS[args[0]](*args[1:])]
         case Op.ASSERT:
             if not args[0]:
                 raise _refusal(node)

@@ -34,19 +34,21 @@ def observing(observer: Observer) -> Iterator[None]:
 
 
 def observed(stage: str, function: Function) -> Function:
-    if folder := os.environ.get(DUMP):
-        _dump(Path(folder), stage, function)
+    number = _STAGE_NUMBERS.setdefault(stage, len(_STAGE_NUMBERS))
+    name = f"{quote(function.name, safe='')}.{number:02}.{stage}"
+    dump_text(name, lambda: function_text(function))
     for observer in _OBSERVERS.get():
         function = observer(stage, function) or function
     return function
 
 
-def _dump(folder: Path, stage: str, function: Function) -> None:
-    number = _STAGE_NUMBERS.setdefault(stage, len(_STAGE_NUMBERS))
-    path = folder / f"{quote(function.name, safe='')}.{number:02}.{stage}.txt"
+def dump_text(name: str, text: Callable[[], str]) -> None:
+    if not (folder := os.environ.get(DUMP)):
+        return
+    path = Path(folder, f"{name}.txt")
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        path.write_text(function_text(function), encoding="utf-8")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text(), encoding="utf-8")
     except OSError as error:
         raise Error(
             f"Cannot write {path}: {error.strerror}.", f"Set {DUMP} to another folder, or unset it."

@@ -239,6 +239,7 @@ _RULES: dict[Any, Callable[..., None]] = {
     Op.SIZE: _size,
     Op.ITEM: _item,
     Op.LET: _defines_a_symbol,
+    Op.SCALAR: _defines_a_symbol,
     Op.ASSERT: _assert,
     Op.COND: _cond,
     Op.LOOP: _loop,

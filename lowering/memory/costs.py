@@ -10,7 +10,7 @@ from multientry.state.reports import Cost
 
 aten = torch.ops.aten
 _PARTIAL_WRITES = (aten.index_put_.default, aten.index_put.default)
-_FREE = (Op.VIEW, Op.RESIZE, Op.SIZE, Op.ITEM, Op.LET, Op.ASSERT, Op.COND, Op.LOOP)
+_FREE = (Op.VIEW, Op.RESIZE, Op.SIZE, Op.ITEM, Op.LET, Op.SCALAR, Op.ASSERT, Op.COND, Op.LOOP)
 
 
 def touched(placed: Placed) -> set[Value]:

@@ -14,9 +14,8 @@ from multientry.lowering.ir.writer import Writer, rewrite
 from multientry.lowering.upstream.symbolic import functions
 
 aten = torch.ops.aten
-_UNARY = ("sqrt", "exp", "log", "log2", "sin", "cos", "tan", "sinh", "cosh", "tanh")
 _ON_TENSORS = {
-    **{f"OpaqueUnaryFn_{n}": getattr(aten, n).default for n in (*_UNARY, "asin", "acos", "atan")},
+    **{f"OpaqueUnaryFn_{n}": getattr(aten, n).default for n in ("sqrt", "exp", "log", "log2")},
     **{
         f"BitwiseFn_bitwise_{n}": getattr(aten, f"bitwise_{n}").Tensor for n in ("and", "or", "xor")
     },
@@ -44,7 +43,10 @@ def lower_numbers(function: Function) -> Function:
 
 
 def _rule(writer: Writer, node: Node) -> Sequence[Any]:
-    return writer.add(evolve(node, args=_lowered(writer, node.args))).results
+    args = _lowered(writer, node.args)
+    if node.op is Op.ASSERT and isinstance(args[0], sympy.Basic):
+        return writer.once(args, lambda: writer.add(evolve(node, args=args))).results
+    return writer.add(evolve(node, args=args)).results
 
 
 def _lowered(writer: Writer, arg: Any) -> Any:

@@ -1,6 +1,5 @@
 """PyTorch's symbolic sizes."""
 
-import functools
 from typing import Any
 
 import sympy
@@ -14,6 +13,7 @@ from torch.export.dynamic_shapes import ShapesCollection
 from torch.export.dynamic_shapes import _DerivedDim as DerivedDim
 from torch.export.dynamic_shapes import _DimHint as DimHint
 from torch.export.dynamic_shapes import _DimHintType as DimHintType
+from torch.fx.experimental.sym_node import SymNode
 
 # The sizes of fake tensors are written in these sympy functions, which have Python's semantics.
 from torch.utils._sympy import functions
@@ -55,13 +55,7 @@ def evaluate_statically(shape_env: Any, expression: Any) -> Any:
     return shape_env._maybe_evaluate_static(expression)
 
 
-def symbolic_math() -> list[tuple[str, Any]]:
-    """Functions of `math` for a symbolic number, by name. PyTorch offers only some of them."""
-
-    def apply(name: str, number: Any) -> Any:
-        node = torch.sym_float(number).node
-        expression = getattr(functions, f"OpaqueUnaryFn_{name}")(node.expr)
-        return node.shape_env.create_symfloatnode(expression, hint=None)
-
-    names = ("sqrt", "exp", "log", "log2", "sin", "cos", "tan", "sinh", "cosh", "tanh")
-    return [(name, functools.partial(apply, name)) for name in (*names, "asin", "acos", "atan")]
+def symbolic_number(shape_env: Any, expression: Any, kind: type) -> Any:
+    """A `SymFloat` or a `SymBool`."""
+    node = SymNode(expression, shape_env, kind, None)
+    return torch.SymBool(node) if kind is bool else torch.SymFloat(node)

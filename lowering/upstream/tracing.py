@@ -42,6 +42,9 @@ CALLS_USERS_CODE = (
 # The module that makes a decorator of `torch.no_grad`. Its wrappers know the function as `func`.
 DECORATORS = "torch.utils._contextlib"
 
+_OWN_ATTRIBUTES = {"fake_device", "_fake_device", "fake_mode", "constant", "real_tensor", "pytype"}
+_OWN_ATTRIBUTES |= {"dispatch_keys", "_debug_trace", "_nested_int_memo", "_is_param", "_mode_key"}
+
 # Rules call PyTorch too, and those calls are not the user's.
 without_function_modes = torch._C.DisableTorchFunction
 # A constant is a real tensor, also when a rule makes it in the middle of a trace.
@@ -95,3 +98,36 @@ def uncompiled(function: Any) -> Any:
     """The function under `torch.compile`. Another decorator may have copied these attributes."""
     is_compiled = vars(function).get("_torchdynamo_wrapper_id") == id(function)
     return function._torchdynamo_orig_callable if is_compiled else function
+
+
+def is_fake_tensors_own(attribute: str) -> bool:
+    """Whether PyTorch keeps this attribute on a fake tensor, as against the code that is traced."""
+    return attribute in _OWN_ATTRIBUTES or attribute.endswith(("_memo", "_memo_vc", "_memo_epoch"))
+
+
+@contextmanager
+def keeping_modes() -> Iterator[None]:
+    """Leaves this thread's modes as they were, wherever an exception was raised inside."""
+    functions, operators = (
+        torch._C._len_torch_function_stack(),
+        torch._C._len_torch_dispatch_stack(),
+    )
+    is_grad_enabled = torch.is_grad_enabled()
+    with torch._C._PreserveDispatchKeyGuard():
+        try:
+            yield
+        finally:
+            while torch._C._len_torch_function_stack() > functions:
+                torch._C._pop_torch_function_stack()
+            while torch._C._len_torch_dispatch_stack() > operators:
+                torch._C._pop_torch_dispatch_stack(None)
+            torch.set_grad_enabled(is_grad_enabled)
+
+
+def has_torch_function(kind: Any) -> bool:
+    """A parameter has none, and so gives plain tensors."""
+    return kind.__torch_function__ is not torch._C._disabled_torch_function_impl
+
+
+def has_own_dispatch(kind: Any) -> bool:
+    return kind.__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl

@@ -6,6 +6,7 @@ import cases
 import learning
 import numerics
 import pytest
+import python_semantics
 import python_state
 import torch
 from case import fresh
@@ -21,7 +22,9 @@ NOTES = {
 }
 EVERY_WAY = [(b, s) for b in ("portable", "xnnpack") for s in ("shared", "caller")]
 RUNS = [(case, *way) for case in cases.CASES for way in EVERY_WAY]
-OTHERS = numerics.CASES + python_state.CASES + learning.CASES
+OTHERS = numerics.CASES + python_state.CASES + learning.CASES + python_semantics.CASES
+REFUSED = next(case for case in OTHERS if case.name == "TextEndsWith")
+OTHERS.remove(REFUSED)
 # These take long, so they run on XNNPACK alone.
 SLOW = ("ThousandsOfConstantsInOneDelegate", "TransformersOwnCache")
 RUNS += [(case, "xnnpack", "shared") for case in OTHERS]

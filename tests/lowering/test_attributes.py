@@ -225,7 +225,7 @@ def test_a_random_number_from_python_is_refused_and_not_drawn(draw):
         return module(ours=random.Random(1), numpys=np.random.default_rng(2))
 
     first, fresh = draw(model()), model()
-    with pytest.raises(multientry.Error, match=r"step changes(.|\n)*pass its values in"):
+    with pytest.raises(multientry.Error, match=r"drawing a random number(.|\n)*seed="):
         built(fresh, step).export()
     assert draw(fresh) == first
 

@@ -3,7 +3,6 @@
 import builtins
 import itertools
 import math
-import queue
 import threading
 
 import pytest
@@ -304,9 +303,9 @@ def test_code_that_depends_on_a_dynamic_size(step):
 
 def test_a_failure_of_the_tracer_does_not_narrow_a_dim():
     def step(s, x):
-        return x * hash(x.shape[0]) if x.shape[0] > 4 else x
+        return x * x.numpy().max() if x.shape[0] > 4 else x
 
-    with pytest.raises(multientry.Error, match=r"step cannot be traced(.|\n)*x.shape\[0\] > 4"):
+    with pytest.raises(multientry.Error, match=r"Tensor.numpy(.|\n)*x.shape\[0\] > 4"):
         Twins(module(), step=(step, *ROWS))
 
 
@@ -360,21 +359,26 @@ def test_source_that_was_edited_after_its_import_is_not_run(tmp_path):
 
 
 def test_another_thread_does_not_notice_an_export():
-    def view():
-        return builtins.max, builtins.len, math.pow, torch.compiler.is_compiling(), step.__code__
+    class Gain:
+        @property
+        def value(self):
+            return len(torch.ones(3))
 
-    class Witness(threading.Thread):
-        def run(self):
-            sightings.put(view())
+    def view():
+        return builtins.max, math.pow, torch.compiler.is_compiling(), Gain().value
 
     def step(s, x):
-        (witness := Witness()).start()
-        witness.join()
-        return x * max(len(x), 2) if x[0] > 0 else x
+        return x * max(len(x), Gain().value) if x[0] > 0 else x
 
-    sightings = queue.SimpleQueue()
+    def watch():
+        while not is_over.wait(0.001):
+            sightings.add(view())
+
+    sightings, is_over = set(), threading.Event()
+    (witness := threading.Thread(target=watch)).start()
     Twins(module(), step=(step, X))
-    assert {sightings.get() for _ in range(sightings.qsize())} == {view()}
+    is_over.set(), witness.join()
+    assert sightings == {view()}
 
 
 @pytest.mark.parametrize(

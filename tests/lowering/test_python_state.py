@@ -6,7 +6,6 @@ import dataclasses
 import enum
 import itertools
 import math
-import operator
 from collections import deque
 from functools import partial
 
@@ -423,30 +422,20 @@ def test_memos_and_notes_are_not_state():
 
 
 def test_what_a_file_cannot_keep_is_refused_by_name():
-    def keeps_a_distribution(s, x):
-        mean = x if s.none is None else s.none.mean
-        s.none = torch.distributions.Normal(x, 1.0, validate_args=False)
-        return mean
+    def keeps_an_array(s, x):
+        first = 0 if s.none is None else s.none[0]
+        s.none = np.ones(2)
+        return x * first
 
-    def counts_with_an_iterator(s, x):
+    def counts_with_a_generator(s, x):
         return x * next(s.counter)
 
-    with pytest.raises(multientry.Error, match="reads none, a Normal"):
-        Twins(model(), step=(keeps_a_distribution, X))
-    with pytest.raises(multientry.Error, match="an iterator"):
-        Twins(module(counter=itertools.count()), step=(counts_with_an_iterator, X))
-
-
-def test_code_that_could_tell_a_stored_number_from_an_int_is_refused():
-    def step(s):
-        s.a += 1
-        match s.a:
-            case int():
-                return 1
-        return 2
-
-    with pytest.raises(multientry.Error, match="depends on the type or text of a"):
-        Twins(model(), step=step)
+    with pytest.raises(multientry.Error, match="reads none, a ndarray"):
+        Twins(model(), step=(keeps_an_array, X))
+    builder = multientry.Builder(module(counter=(n for n in itertools.count())))
+    builder.method(counts_with_a_generator, example=X)
+    with pytest.raises(multientry.Error, match="advances counter, a generator"):
+        builder.export()
 
 
 def test_forms_past_the_limit_are_refused_by_name():
@@ -597,12 +586,10 @@ def test_a_run_time_int_finds_keys_of_any_kind():
         pair.call("step", torch.eye(4)[place])
 
 
-def test_a_number_that_a_library_hashes_works_once_it_has_a_path_for_each_value():
-    def step(s, x, plain):
-        return len(set(map(plain, [int(x.argmax()), 1])))
+def test_a_number_that_a_library_hashes_has_a_path_for_each_value():
+    def step(s, x):
+        return len(set(map(abs, [int(x.argmax()), 1])))
 
-    with pytest.raises(multientry.Error, match=r"operator\.index"):
-        Twins(module(), step=(lambda s, x: step(s, x, abs), X))
-    pair = Twins(module(), step=(lambda s, x: step(s, x, operator.index), X))
+    pair = Twins(module(), step=(step, X))
     for x in torch.eye(4):
         pair.call("step", x)

@@ -168,14 +168,13 @@ def test_the_code_may_branch_on_a_number(step):
     pair.call("step", torch.randn(2), False, 1.0)
 
 
-def test_a_number_that_decides_the_structure_of_the_result_is_fixed_and_no_other():
+def test_a_number_that_decides_the_structure_of_the_result_stays_free():
     def step(s, x, both, gain):
         return (x, x * gain) if both else x
 
     pair = Twins(module(), step=(step, (torch.ones(2), True, 1.0)))
     pair.call("step", torch.randn(2), True, 4.0)
-    with pytest.raises(multientry.Error, match="both"):
-        pair.session.step(torch.ones(2), False, 1.0)
+    pair.call("step", torch.randn(2), False, 1.0)
 
 
 def test_a_number_stays_free_though_its_example_does_not_suit_every_size():
@@ -293,7 +292,7 @@ def test_a_check_and_an_assert_hold_in_the_file():
     pair = Twins(module(total=torch.zeros(2)), step=(step, (1, torch.ones(2))))
     pair.refuse("step", 5, torch.ones(2), match="too many")
     pair.refuse("step", 1, -torch.ones(2))
-    pair.refuse("step", 0, torch.ones(2), match="divided by zero")
+    pair.refuse("step", 0, torch.ones(2), match="ZeroDivisionError")
     pair.call("step", -3, torch.ones(2))
 
 

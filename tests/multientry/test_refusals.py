@@ -240,14 +240,12 @@ def test_a_save_keeps_a_files_permissions_and_replaces_no_pipe(tmp_path):
     assert pipe.is_fifo()
 
 
-@pytest.mark.parametrize(
-    "text", [lambda x: f"{x.shape[0]} rows", lambda x: f"{x.sum().item()}", str]
-)
+@pytest.mark.parametrize("text", [lambda x: f"{x.sum().item()}", str])
 def test_text_that_shows_a_value_known_only_at_run_time(text):
     found = refusal(
         lambda s, x: text(x), (torch.ones(2),), name="step", dynamic_shapes=({0: Dim("n", max=4)},)
     )
-    assert found.startswith("step returns text made from a value that varies.")
+    assert found.startswith("step depends on text that is made from a value")
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -7,7 +7,6 @@ So `torch.cat([self.keys, new])` writes just the new part, and cutting off an en
 from collections.abc import Sequence
 from typing import Any
 
-import sympy
 import torch
 from attrs import evolve
 
@@ -19,8 +18,6 @@ from multientry.lowering.ir.graph import Body, Node, Op, Value, map_values
 from multientry.lowering.ir.sizes import Number, dense_strides, plain
 from multientry.lowering.ir.strides import merged
 from multientry.lowering.ir.writer import Writer
-from multientry.lowering.upstream.symbolic import functions
-from multientry.state.errors import Error
 
 aten = torch.ops.aten
 
@@ -76,9 +73,6 @@ class Inliner:
             stores[FORM] = storage.numbers[form]
         for size in (u for u in form.unknowns if u.position.tensor and u.slot in stores):
             self._check_room(size.position.tensor, stores[size.slot], storage.capacity(size))
-        for slot, number in stores.items():
-            if slot.dtype == torch.int64 and not isinstance(number, Value):
-                self._check_fits(slot.name, sympy.sympify(number))
         finals = {
             storage.buffers[slot]: self._version(slot, x)
             if isinstance(x, Value)
@@ -103,21 +97,6 @@ class Inliner:
             unknown = next((u for u in self._trace.loaded.symbols if u.slot == slot), None)
             if unknown and unknown.low == 0 and not unknown.position.tensor:
                 self._writer.require(node.result >= 0, f"{slot.name} was set to a negative number")
-
-    def _check_fits(self, name: str, number: Any) -> None:
-        """The ints of a file wrap around where those of Python grow. A count never gets there."""
-        ranges = self._writer.ranges
-        for part in sympy.preorder_traversal(number):
-            if part.is_Integer and not -(2**63) <= part < 2**63:
-                cause = f"The code computes {name} with {part}, which needs more than 64 bits."
-                raise Error(cause, "Use smaller numbers.", line=self._writer.line)
-            if (part.is_Add or part.is_Mul or part.is_Pow) and part.is_integer:
-                large = [x for x in part.args if max(map(abs, ranges.bounds(x))) >= 2**62]
-                is_count = part.is_Add and len(large) == 1
-                if not is_count and max(map(abs, ranges.bounds(part))) >= 2**63:
-                    rough = part.func(*(functions.ToFloat(x) for x in part.args))
-                    fits = (rough < 2.0**63) & (rough > -(2.0**63))
-                    self._writer.require(fits, f"{name} would need more than 64 bits")
 
     def _check_room(self, name: str, size: Number, capacity: int) -> None:
         if not self._writer.ranges.at_most(size, capacity):

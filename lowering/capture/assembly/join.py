@@ -50,8 +50,8 @@ _Code = Callable[[], _Outcome | None]
 
 
 def join(methods: dict[Form, CapturedMethod], storage: Storage) -> Entry:
-    subject = next(iter(methods.values())).subject
-    name, traces = subject.method.name, [t for m in methods.values() for _, t in m.pieces]
+    given = next(iter(methods.values())).given
+    name, traces = given.method.name, [t for m in methods.values() for _, t in m.pieces]
     bounds, ranges = signatures.accepted_sizes(name, traces), Ranges()
     for trace in traces:
         ranges.known |= trace.ranges.known
@@ -62,7 +62,7 @@ def join(methods: dict[Form, CapturedMethod], storage: Storage) -> Entry:
         sizes[dimension] = ranges.new_symbol(low, high) if symbol is None else symbol
         ranges.known[sizes[dimension]] = interval(low, high)
     writer = Writer(ranges)
-    inputs = _inputs(writer, subject.sizes, traces[0], sizes)
+    inputs = _inputs(writer, given.sizes, traces[0], sizes)
     returned = Results(name, [ending for trace in traces for ending in trace.endings])
     joiner = _Joiner(writer, storage, inputs, sizes, returned)
     outcome = joiner.forms(methods)
@@ -76,13 +76,13 @@ def join(methods: dict[Form, CapturedMethod], storage: Storage) -> Entry:
     working = [method.fixed for method in methods.values() if method.pieces]
     fixed = {p: n for p, n in working[0].items() if all(p in other for other in working)}
     signature = Signature(
-        tuple(signatures.parameters(subject, fixed, bounds, mutated)),
+        tuple(signatures.parameters(given, fixed, bounds, mutated)),
         map_specs(
             returned.spec, iter(outcome.results), functools.partial(signatures.bounded, ranges)
         ),
     )
     return Entry(
-        Function(name, body, ranges), signature, doc=inspect.getdoc(subject.method.function) or ""
+        Function(name, body, ranges), signature, doc=inspect.getdoc(given.method.function) or ""
     )
 
 

@@ -11,8 +11,8 @@ from typing import Any
 
 from multientry.lowering.capture.branches.paths import Fork, Path
 from multientry.lowering.capture.forms.forms import Form, Slot, State, literals
-from multientry.lowering.capture.forms.subject import Model
-from multientry.lowering.capture.tracing.driver import Explored
+from multientry.lowering.capture.forms.inputs import Model
+from multientry.lowering.capture.tracing.exploring import Explored
 from multientry.lowering.capture.tracing.method import CapturedMethod
 from multientry.lowering.capture.tracing.trace import Ending, Trace
 from multientry.lowering.ir.graph import Body, Node, Op, Value, pruned

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from attrs import evolve
 
-from multientry.lowering.capture.forms.subject import TraceInputs
+from multientry.lowering.capture.forms.inputs import TraceInputs
 from multientry.lowering.capture.model.dimensions import Dimension, Scaled
 from multientry.lowering.capture.model.trees import describe, flatten, map_specs
 from multientry.lowering.capture.tracing.trace import Trace
@@ -58,7 +58,7 @@ def bounded(ranges: Ranges, spec: Leaf, result: Any) -> Leaf:
 
 
 def parameters(
-    subject: TraceInputs,
+    given: TraceInputs,
     fixed_numbers: dict[int, Any],
     bounds: dict[Dimension, tuple[int, int]],
     mutated: set[int],
@@ -75,15 +75,15 @@ def parameters(
 
     def refine(spec: Leaf, position: int) -> Leaf:
         if isinstance(spec, TensorSpec):
-            dynamic = subject.sizes[position]
+            dynamic = given.sizes[position]
             shape = tuple(size(fixed, dynamic.get(dim)) for dim, fixed in enumerate(spec.shape))
             return evolve(spec, shape=shape, mutated=position in mutated)
         if isinstance(spec, NumberSpec):
             return evolve(spec, fixed=fixed_numbers.get(position))
         return spec
 
-    method = subject.method
-    positions = iter(range(len(subject.sizes)))
+    method = given.method
+    positions = iter(range(len(given.sizes)))
     for name, example in method.arguments().items():
         parameter = method.signature().parameters[name]
         spec = map_specs(describe(example, name), positions, refine)
@@ -102,7 +102,7 @@ def _default(default: Any, example: Any) -> tuple[Any, ...] | None:
         spec = map_specs(describe(default, ""), likes, widened)
     except Error:
         return None
-    given = list(flatten(default))
-    if spec != describe(example, "") or any(torch.is_tensor(x) and x.is_complex() for x in given):
+    own = list(flatten(default))
+    if spec != describe(example, "") or any(torch.is_tensor(x) and x.is_complex() for x in own):
         return None
-    return tuple(x.tolist() if isinstance(x, torch.Tensor) else x for x in given)
+    return tuple(x.tolist() if isinstance(x, torch.Tensor) else x for x in own)

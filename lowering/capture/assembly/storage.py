@@ -8,9 +8,9 @@ import torch
 
 from multientry.lowering.capture.assembly.like_forms import LikeForms
 from multientry.lowering.capture.forms.forms import Form, Slot, Unknown, literals
-from multientry.lowering.capture.forms.subject import Model
+from multientry.lowering.capture.forms.inputs import Model
 from multientry.lowering.capture.model.trees import check_tensor
-from multientry.lowering.capture.tracing.driver import Explored
+from multientry.lowering.capture.tracing.exploring import Explored
 from multientry.lowering.ir.graph import Value
 from multientry.lowering.ir.writer import constant
 from multientry.state import forms, limits
@@ -66,7 +66,9 @@ class Storage(LikeForms):
         return shapes
 
     def capacity(self, size: Any) -> int:
-        return size if isinstance(size, int) else self._model.capacities[size.position.name]
+        return (
+            size if isinstance(size, int) else self._model.knowledge.capacities[size.position.name]
+        )
 
     def _initial(self, slot: Slot, shape: list[int]) -> torch.Tensor:
         state, data = self._explored.initial, torch.zeros([0] * len(shape), dtype=slot.dtype)

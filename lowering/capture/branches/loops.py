@@ -11,7 +11,7 @@ from multientry.lowering.capture.branches.merging import Merger, Unmergeable, as
 from multientry.lowering.capture.model.attributes import Place
 from multientry.lowering.capture.model.containers import ABSENT
 from multientry.lowering.capture.model.structure import Pieces, put_together
-from multientry.lowering.capture.tensors.recorder import Memory
+from multientry.lowering.capture.tensors.recorder import Memory, View
 from multientry.lowering.ir.graph import Body, Op, Value
 from multientry.lowering.ir.sizes import plain
 
@@ -57,7 +57,7 @@ class _Loop:
     def _attempt(self, enters: Any) -> bool:
         recorder, writer, outer = self._recorder, self._recorder.writer, self._outer
         start, line = recorder.checkpoint(), writer.line
-        before = {place: place[0].before.get(place[1], ABSENT) for place in self._places}
+        before = {place: place[0].old(place[1]) for place in self._places}
         _, (entry, _) = outer.alike(before, before)
         leaves = _leaves(entry)
         first = [*map(outer.value_of, leaves), *map(recorder.current, self._memories)]
@@ -73,17 +73,17 @@ class _Loop:
             results = [*map(outer.value_of, last), *map(recorder.current, self._memories)]
             if not self._fit(results, parameters):
                 return False
-            origins = [a | b for a, b in zip(origins, self._origins(last), strict=True)]
+            origins = [a + b for a, b in zip(origins, self._origins(last), strict=True)]
             highs = list(map(max, highs, self._at_the_end(results, again)))
             again = writer.full((), plain(again), torch.bool)
-        stale, writer.line = recorder.stale, line
+        stale, writer.line = recorder.copies.stale, line
         self._scope.restore()
         recorder.resume(start)
         finals = [evolve(parameter) for parameter in parameters]
         body = Body(tuple(nodes), (again, *results), tuple(parameters))
         writer.node(Op.LOOP, [flag, *first], finals, blocks=(body,))
         self._enter(entry, finals, origins)
-        recorder.stale = stale
+        recorder.copies.stale = stale
         for (number, dim), high in zip(sorted(self._growing), highs, strict=True):
             if isinstance(high, int):
                 recorder.symbols.facts += ((finals[number].shape[dim] <= high, True),)
@@ -96,7 +96,7 @@ class _Loop:
             shape[dim] = plain(self._recorder.symbols.run_time_size(0, high))
         return Value(first.dtype, tuple(shape))
 
-    def _enter(self, entry: Pieces, values: list[Value], origins: list[set[Memory]]) -> None:
+    def _enter(self, entry: Pieces, values: list[Value], origins: list[list[View]]) -> None:
         """Gives the variables and the memories these values."""
         for number, dim in sorted(self._growing):
             self._recorder.writer.node(Op.SIZE, [values[number], dim], [values[number].shape[dim]])
@@ -109,7 +109,7 @@ class _Loop:
     def _last(self, before: dict[Place, Any], versions: dict[Memory, Value]) -> list[Any] | None:
         """The leaves that the turn left, or None if it changed more than the loop carries."""
         edits = {p: value for p, value in self._scope.edits().items() if p not in self._dropped}
-        found = {place: place[0].before.get(place[1], ABSENT) for place in edits}
+        found = {place: place[0].old(place[1]) for place in edits}
         places, (_, last) = self._outer.alike(before | found, before | edits)
         local = set(self._recorder.made[self._outer.first_local :])
         written = self._recorder.versions.items()
@@ -150,12 +150,9 @@ class _Loop:
             symbols.solver.largest(values[n].shape[dim], facts) for n, dim in sorted(self._growing)
         ]
 
-    def _origins(self, leaves: list[Any]) -> list[set[Memory]]:
+    def _origins(self, leaves: list[Any]) -> list[list[View]]:
         recorder = self._recorder
-        return [
-            recorder.possible(recorder.view_of(leaf).memory) if isinstance(leaf, Tensor) else set()
-            for leaf in leaves
-        ]
+        return [[recorder.view_of(leaf)] if isinstance(leaf, Tensor) else [] for leaf in leaves]
 
 
 def _leaves(pieces: Pieces) -> list[Any]:

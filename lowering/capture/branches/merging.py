@@ -1,21 +1,27 @@
 """Merging the paths through a region of Python code, so that what follows it is traced once."""
 
+import io
 import math
-import types
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import sympy
 import torch
 from attrs import frozen
 from torch import Tensor
 
-from multientry.lowering.capture.branches.paths import Fork, Path, Paths, TooManyPaths
+from multientry.lowering.capture.branches.paths import (
+    Failure,
+    Fork,
+    Path,
+    Paths,
+    outcomes_of,
+)
 from multientry.lowering.capture.model import containers
 from multientry.lowering.capture.model.attributes import Attributes, Holder, Place
-from multientry.lowering.capture.model.caches import Caches
 from multientry.lowering.capture.model.containers import ABSENT
+from multientry.lowering.capture.model.stand_in import is_a
 from multientry.lowering.capture.model.structure import (
     DTYPES,
     ConstantLeaf,
@@ -26,10 +32,15 @@ from multientry.lowering.capture.model.structure import (
     put_together,
     take_apart,
 )
+from multientry.lowering.capture.python.errors import is_caught, is_eagers
+from multientry.lowering.capture.python.numbers import public, raw
 from multientry.lowering.capture.python.stacking import Stack, as_stack
 from multientry.lowering.capture.python.syntax import Region
-from multientry.lowering.capture.tensors.recorder import Checkpoint, Memory, Recorder, StaleMemory
-from multientry.lowering.ir.graph import Body, Node, Value
+from multientry.lowering.capture.python.tracer import internal
+from multientry.lowering.capture.tensors.copies import CopyNoticed
+from multientry.lowering.capture.tensors.recorder import Checkpoint, Recorder, View
+from multientry.lowering.capture.tensors.symbols import CallRefused
+from multientry.lowering.ir.graph import Body, Node, Op, Value
 from multientry.lowering.ir.sizes import interval, plain
 
 
@@ -49,45 +60,55 @@ class Merger:
     """Runs one region, once. `doubts` gets the kinds of error that this merge could cause later."""
 
     def __init__(
-        self, recorder: Recorder, paths: Paths, caches: Caches, scope: Attributes, region: Region
+        self,
+        recorder: Recorder,
+        paths: Paths,
+        scope: Attributes,
+        region: Region,
+        lasting: Attributes,
     ) -> None:
-        self.recorder, self.scope, self.region = recorder, scope, region
-        self._paths, self._caches = paths, caches
+        self._lasting = lasting
+        self.recorder, self.scope, self.region, self._paths = recorder, scope, region, paths
         self.first_local = len(recorder.made)
         self.doubts: set[type[Exception]] = set()
 
     def run(self, code: Callable[[], Any]) -> Any:
-        start, around, runs = self.recorder.checkpoint(), [self.region], 0
+        start, runs = self.recorder.checkpoint(), 0
 
-        def attempt() -> Outcome:
+        def attempt() -> Outcome | Failure:
             nonlocal runs
             runs += 1
-            around.extend(self._paths.around if runs == 2 else ())
-            return Outcome(code(), self.scope.edits())
+            try:
+                return Outcome(code(), internal(self.scope.edits)())
+            except (CallRefused, Exception) as error:
+                if runs == 1 or not (isinstance(error, CallRefused) or is_eagers(error)):
+                    raise
+                if is_caught(type(error)):
+                    self._give_up("an error leaves it, and may be caught")
+                return Failure(error)
 
-        def undo() -> None:
-            self.scope.restore()
-            self._caches.forget_new()
-
-        try:
-            tree = self._paths.explore(attempt, undo)
-        except TooManyPaths:
-            raise
-        except Exception:
-            # Only the whole method can follow an error, as any caller may catch it.
-            if runs > 1:
-                self._paths.regions.give_up(around)
-            raise
+        tree = self._paths.explore(attempt, self._undo)
         if isinstance(tree, Path):
             return tree.outcome.result
+        if _fails(tree):
+            raise next(outcomes_of(tree)).error
         try:
-            if any(_is_iterator(holder) for holder in self.scope.holders):
-                raise Unmergeable
-            outcome = self._merged(tree, start).outcome
-        except (Unmergeable, StaleMemory):
-            self._paths.regions.give_up([self.region])
-        assign(outcome.edits)
-        return outcome.result
+            end = internal(self._merged)(tree, start)
+        except (Unmergeable, CopyNoticed):
+            self._give_up("its paths leave different kinds of value")
+        self.recorder.resume(end.checkpoint)
+        assign(end.outcome.edits)
+        return end.outcome.result
+
+    @internal
+    def _undo(self) -> None:
+        self.scope.restore()
+        if not all(map(_is_restored, self.scope.natives.values())):
+            self._give_up("it changes an object that cannot be put back, such as an iterator")
+
+    def _give_up(self, reason: str) -> NoReturn:
+        where = f"the {self.region.kind} at line {self.region.line}"
+        self._paths.knowledge.give_up([self.region], f"{where} is not merged, as {reason}")
 
     def alike(self, one: dict[Any, Any], other: dict[Any, Any]) -> tuple[list[Any], list[Pieces]]:
         """The keys that stay, and their values on both sides.
@@ -97,15 +118,19 @@ class Merger:
         keys = [
             key
             for key in one
-            if not _is_local(key)
+            if not self._is_local(key)
             or self._apart([one[key]]).skeleton == self._apart([other[key]]).skeleton
         ]
         sides = [self._apart([side[key] for key in keys]) for side in (one, other)]
-        is_lost = any(isinstance(value, UnstorableObject) for _, value in sides[0].kept)
+        is_lost = any(isinstance(value, UnstorableObject) for _, value in sides[0].constants)
         if sides[0].skeleton != sides[1].skeleton or is_lost:
             raise Unmergeable
         self.doubts |= {NameError} if len(keys) < len(one) else set()
         return keys, sides
+
+    def _is_local(self, place: Place | None) -> bool:
+        cell = place and place[0].container
+        return type(cell) is containers.Cell and id(cell.cell) not in self._lasting.met
 
     def _apart(self, values: list[Any]) -> Pieces:
         def keep(name: str, value: Any) -> ConstantLeaf | None:
@@ -122,6 +147,13 @@ class Merger:
         if isinstance(tree, Path):
             return tree
         recorder, writer = self.recorder, self.recorder.writer
+        for index, (_, side) in enumerate(tree.sides):
+            if _fails(side):
+                holds = tree.condition if index else ~tree.condition
+                writer.node(Op.ASSERT, [holds], check=next(outcomes_of(side)).check)
+                nodes, other = tree.sides[1 - index]
+                writer.nodes.extend(nodes)
+                return self._merged(other, start)
         blocks, ends = [], []
         for nodes, side in tree.sides:
             with writer.block() as block:
@@ -131,7 +163,7 @@ class Merger:
         if any(end.checkpoint.repointed.keys() != start.repointed.keys() for end in ends):
             raise Unmergeable
         self._stack_lists(blocks, ends)
-        before = {p: p[0].before.get(p[1], ABSENT) for end in ends for p in end.outcome.edits}
+        before = {p: p[0].old(p[1]) for end in ends for p in end.outcome.edits}
         both = (before | end.outcome.edits | {None: end.outcome.result} for end in ends)
         keys, sides = self.alike(*both)
         local = set(recorder.made[self.first_local :])
@@ -140,7 +172,7 @@ class Merger:
         ]
         leaves = [[leaf for _, leaf in side.numbers + side.tensors] for side in sides]
         pairs = {tuple(map(id, pair)): pair for pair in zip(*leaves, strict=True) if _differ(*pair)}
-        origins: dict[Any, set[Memory]] = defaultdict(set)
+        origins: dict[Any, list[View]] = defaultdict(list)
         values = []
         for index, (block, end) in enumerate(zip(blocks, ends, strict=True)):
             recorder.resume(end.checkpoint)
@@ -150,9 +182,9 @@ class Merger:
             block.extend(more)
             for key, pair in pairs.items():
                 if isinstance(pair[index], Tensor):
-                    origins[key] |= recorder.possible(recorder.view_of(pair[index]).memory)
+                    origins[key].append(recorder.view_of(pair[index]))
         recorder.resume(start)
-        recorder.stale = ends[0].checkpoint.stale | ends[1].checkpoint.stale
+        recorder.copies.stale = ends[0].checkpoint.stale | ends[1].checkpoint.stale
         writer.line = tree.line
         results = self._cond(tree.condition, blocks, list(zip(*values, strict=True)))
         recorder.versions.update(zip(memories, results[len(pairs) :], strict=True))
@@ -173,7 +205,7 @@ class Merger:
         recorder = self.recorder
         for holder in self.scope.holders:
             place = holder.place
-            if type(holder.container) is not list or not place or not _is_local(place):
+            if type(holder.container) is not list or not place or not self._is_local(place):
                 continue
             lists = [end.outcome.edits.get(place, _items(holder, end)) for end in ends]
             lengths = {len(each) if type(each) is list else None for each in lists}
@@ -208,22 +240,21 @@ class Merger:
     def value_of(self, leaf: Any) -> Value:
         kind = kind_of(leaf)
         return (
-            self.recorder.writer.full((), plain(leaf), DTYPES[kind])
+            self.recorder.writer.full((), plain(raw(leaf)), DTYPES[kind])
             if kind
             else self.recorder.read(leaf)
         )
 
-    def leaf_of(self, value: Value, like: Any, origins: set[Memory]) -> Any:
+    def leaf_of(self, value: Value, like: Any, origins: list[View]) -> Any:
         """A number or a tensor, as `like` is, which in eager may be any of `origins`."""
         if kind_of(like):
             self.doubts.add(Exception)
-            return self.recorder.scalars.item(value)
+            return public(self.recorder.scalars.item(value))
         tensor = self.recorder.tensor(value)
-        self.recorder.origins[self.recorder.view_of(tensor).memory] = origins
-        self.doubts.add(StaleMemory)
+        self.recorder.note_copy(tensor, origins, self.region)
         return tensor
 
-    def _leaf(self, condition: Any, pair: Any, value: Value, origins: set[Memory]) -> Any:
+    def _leaf(self, condition: Any, pair: Any, value: Value, origins: list[View]) -> Any:
         leaf, symbols = self.leaf_of(value, pair[0], origins), self.recorder.symbols
         if kind_of(leaf) == "int" and isinstance(symbol := plain(leaf), sympy.Symbol):
             lows, highs = zip(*map(symbols.writer.ranges.bounds, pair), strict=True)
@@ -233,7 +264,7 @@ class Merger:
             )
             symbols.var_to_range[symbol] = interval(low, high)
             symbols.solver.choices[symbol] = (condition, *map(plain, pair))
-        elif isinstance(leaf, torch.SymBool):
+        elif is_a(leaf, torch.SymBool):
             (symbol,) = plain(leaf).free_symbols
             symbols.solver.choices[symbol] = (
                 condition,
@@ -272,12 +303,12 @@ def _differ(one: Any, other: Any) -> bool:
     return repr(plain(one)) != repr(plain(other))
 
 
-def _is_local(place: Place | None) -> bool:
-    return (
-        place is not None and isinstance(place[0].container, types.CellType) and not place[0].place
+def _is_restored(native: Holder) -> bool:
+    part = native.container
+    return not native.changed(part) and (
+        part.is_readable() or not is_a(part.item, Iterator) or is_a(part.item, io.IOBase)
     )
 
 
-def _is_iterator(holder: Holder) -> bool:
-    """Running the code again would go on from where the last run left it."""
-    return _is_local((holder, 0)) and isinstance(holder.before.get(0), Iterator)
+def _fails(tree: Path | Fork) -> bool:
+    return all(isinstance(outcome, Failure) for outcome in outcomes_of(tree))

@@ -7,19 +7,24 @@ answer. The writer merges repeated nodes, so what comes before the question is r
 import sys
 import traceback
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterator
+from typing import Any
 
-from attrs import Factory, define, frozen
+from attrs import define, frozen
 
-from multientry.lowering.capture.model.interrupts import Interrupt
-from multientry.lowering.capture.model.lines import current_line
-from multientry.lowering.capture.python.hooks import is_rewritten
+from multientry.lowering.capture.model.bytecode import is_rewritten
+from multientry.lowering.capture.model.interrupts import Outdated, Restart
+from multientry.lowering.capture.model.knowledge import Knowledge
+from multientry.lowering.capture.model.lines import current_line, line_of
+from multientry.lowering.capture.python.errors import refuse
 from multientry.lowering.capture.python.syntax import Region, regions_at
+from multientry.lowering.capture.python.text import with_blanks
 from multientry.lowering.capture.tensors.recorder import Checkpoint, Recorder
+from multientry.lowering.capture.tensors.symbols import CallRefused
 from multientry.lowering.ir.graph import Node
 from multientry.state import limits
 from multientry.state.errors import Refusal
+from multientry.state.manifest import Check
 
 _DEEPEST = 48
 
@@ -39,8 +44,17 @@ class Fork:
     sides: tuple[tuple[list[Node], "Path | Fork"], ...]
 
 
-class Retrace(Interrupt):
-    """Paths are to be merged in other regions."""
+@frozen(eq=False)
+class Failure:
+    """A path on which eager raises an error, or that passes a limit. The file refuses the call."""
+
+    error: BaseException
+
+    @property
+    def check(self) -> Check:
+        kind = "" if isinstance(self.error, CallRefused) else f"{type(self.error).__name__}: "
+        with with_blanks():
+            return Check(f"{kind}{self.error}".partition("\n")[0], line_of(self.error))
 
 
 class TooManyPaths(Refusal):
@@ -48,28 +62,11 @@ class TooManyPaths(Refusal):
 
 
 @define
-class Regions:
-    """Where paths are merged. It starts at the smallest region around a branch, and grows."""
-
-    chosen: set[Region] = Factory(set)
-    failed: set[Region] = Factory(set)
-
-    def choose(self, region: Region) -> None:
-        if region not in self.chosen:
-            self.chosen.add(region)
-            raise Retrace
-
-    def give_up(self, regions: Iterable[Region]) -> NoReturn:
-        self.failed.update(regions)
-        self.chosen -= self.failed
-        raise Retrace
-
-
-@define
 class _Run:
     answers: deque[tuple[str, bool]]
     block: list[Node]
     question: tuple[Any, str] | None = None
+    refusal: Exception | None = None
 
 
 class _Undecided(BaseException):
@@ -77,11 +74,11 @@ class _Undecided(BaseException):
 
 
 class Paths:
-    def __init__(self, recorder: Recorder, regions: Regions) -> None:
-        self._recorder, self.regions = recorder, regions
+    """Paths are merged in the smallest region around a branch that has not been given up."""
+
+    def __init__(self, recorder: Recorder, knowledge: Knowledge) -> None:
+        self._recorder, self.knowledge = recorder, knowledge
         self._runs: list[_Run] = []
-        # The regions around the latest question.
-        self.around: list[Region] = []
 
     def explore(self, run: Callable[[], Any], undo: Callable[[], None]) -> Path | Fork:
         """With one path, its effects stay. With several, all is as it was before them."""
@@ -118,13 +115,19 @@ class Paths:
     def _run(self, current: _Run, run: Callable[[], Any]) -> Any:
         self._runs.append(current)
         try:
-            return run()
-        except (_Undecided, Exception):
+            outcome = run()
+            if current.refusal and not isinstance(outcome, Failure):
+                raise refuse(current.refusal)
+            return outcome
+        except (_Undecided, CallRefused, Exception):
             # A bare `except:` may have caught the question, and then anything may follow.
             if current.question is None:
                 raise
         finally:
             self._runs.pop()
+
+    def refuse_unless_failing(self, error: Exception) -> None:
+        self._runs[-1].refusal = self._runs[-1].refusal or error
 
     def choose(self, condition: Any) -> bool:
         run, line = self._runs[-1], current_line()
@@ -134,9 +137,7 @@ class Paths:
                 cause = "takes another path when it is run again."
                 raise Refusal(cause, "Keep all that it changes on the model.", line=line)
             return answer
-        self.around = list(self._regions_here())
-        if self.around:
-            self.regions.choose(self.around[0])
+        self._merge(next(self._regions_here(), None))
         is_of_sizes = condition.free_symbols <= self._recorder.symbols.declared
         if self._recorder.writer.nodes is not run.block and not is_of_sizes:
             raise Refusal(
@@ -150,14 +151,20 @@ class Paths:
         """A number that Python needs may be the end of a `range`, and then a loop does without."""
         region = next(self._regions_here(), None)
         if region and region.kind == "loop":
-            self.regions.choose(region)
+            self._merge(region)
+
+    def _merge(self, region: Region | None) -> None:
+        if region is not None and region not in self.knowledge.merged:
+            self.knowledge.merged.add(region)
+            reason = f"the code branches, so the {region.kind} at line {region.line} is merged"
+            raise Restart(reason, outdated=Outdated.METHOD)
 
     def _regions_here(self) -> Iterator[Region]:
-        for frame, line in traceback.walk_stack(sys._getframe()):
+        for frame, line in () if self.knowledge.is_plain else traceback.walk_stack(sys._getframe()):
             code = frame.f_code
             if is_rewritten(code) and not code.co_name.startswith("<"):  # As lambdas do.
                 regions = regions_at(code.co_filename, line)
-                yield from (region for region in regions if region not in self.regions.failed)
+                yield from (region for region in regions if region not in self.knowledge.given_up)
 
 
 def outcomes_of(tree: Path | Fork) -> Iterator[Any]:

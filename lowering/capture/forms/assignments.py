@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from attrs import frozen
 
+from multientry.lowering.capture.model.interrupts import Outdated, Restart
+from multientry.lowering.capture.model.knowledge import Knowledge
 from multientry.lowering.capture.tensors.recorder import Memory, Recorder
 from multientry.lowering.ir.graph import Value
 from multientry.lowering.ir.sizes import Ranges, magnitude, shape_of
@@ -34,13 +36,6 @@ class Assignments:
     reshaped: dict[Value, str]
 
 
-class Untie(BaseException):
-    """One of these names is assigned alone, so they cannot stay in one block."""
-
-    def __init__(self, names: tuple[str, ...]) -> None:
-        self.names = names
-
-
 class BadAssignment(Refusal):
     """An assignment that a file cannot mirror. It knows its attribute but not its line."""
 
@@ -51,6 +46,7 @@ class BadAssignment(Refusal):
 
 def apply_assignments(
     recorder: Recorder,
+    knowledge: Knowledge,
     changes: dict[str, Any],
     reshapes: dict[Memory, str],
     slots_before: dict[Value, Memory],
@@ -67,16 +63,18 @@ def apply_assignments(
         source = sources.named(name).source
         same = all(changes.get(n) is new for n in source.names)
         if not same or len({id(sources.tensors[n]) for n in source.names}) > 1:
-            raise Untie(source.names)
+            knowledge.untied.append(source.names)
+            reason = f"{name} is assigned alone, so it gets memory of its own"
+            raise Restart(reason, outdated=Outdated.MODEL)
         old, held[source] = sources.tensors[name], recorder.view_of(new)
         assigned[source] = (old, recorder.read(new))
         if merged(held[source].axes) != merged(zip(old.shape, old.stride(), strict=True)):
             restrided.add(source)
 
     owners = {memory: owner for owner, memory in (memories | slots_before).items()}
-    written = recorder.versions.keys() | recorder.stale
+    written = recorder.versions.keys() | recorder.copies.stale
     in_place = {owner: recorder.write_lines[m] for m, owner in owners.items() if m in written}
-    reached = {holder: recorder.possible(view.memory) for holder, view in held.items()}
+    reached = {holder: recorder.copies.possible(view.memory) for holder, view in held.items()}
     moves = [(holder, owners[m]) for holder in held for m in reached[holder] if m in owners]
     holders = defaultdict(list)
     for holder, own in (
@@ -91,7 +89,7 @@ def apply_assignments(
     reshaped = {owners[memory]: line for memory, line in reshapes.items() if memory in owners}
     for old, value in assigned.values():
         recorder.fakes.pop(id(old), None)  # An assignment to .data has pointed it elsewhere.
-        recorder.stale -= {recorder.view_of(old).memory}
+        recorder.copies.stale -= {recorder.view_of(old).memory}
         recorder.write(old, recorder.writer.view(value, old.shape))
     return Assignments(in_place, moves, sharing, restrided, reshaped)
 

@@ -93,15 +93,14 @@ class Form:
         shapes: dict[Slot, Any] = {slot: tuple(self.shape(slot)) for slot in self.example.slots}
         return shapes | {unknown.slot: unknown for unknown in self.unknowns}
 
-    def example_numbers(self) -> dict[Unknown, Any]:
-        """A value for each unknown that is no size: the first that it had, if that is known."""
-        firsts = {
-            u: self.example.numbers[u.position] for u in self.unknowns if not u.position.tensor
-        }
-        ones = {"bool": True, "int": 1, "float": 1.0}
-        return {
-            u: ones[u.position.kind] if isinstance(x, sympy.Basic) else x for u, x in firsts.items()
-        }
+    def described(self) -> Iterator[str]:
+        """A line for each value, for a person to read."""
+        for name, value in self.example.pieces.constants:
+            is_plain = value is None or type(value) in (bool, int, float, str)
+            yield f"{name} = {repr(value) if is_plain else type(value).__name__}"
+        for at, number in self.numbers.items():
+            yield f"{at.name} = {f'any {at.kind}' if isinstance(number, Unknown) else number}"
+        yield from (f"{slot.name}: {slot.dtype}" for slot in self.example.slots)
 
     def shape(self, slot: Slot) -> list[Any]:
         positions = (
@@ -144,7 +143,7 @@ def _low(position: Position, before: Any, now: Any, lowest: Callable[[Number], A
 def literals(form: Form) -> Iterator[Item]:
     """What follows from the form alone, as far as JSON can hold it."""
     numbers = [(at.name, number) for at, number in form.numbers.items() if not at.tensor]
-    for name, value in (*numbers, *form.example.pieces.kept):
+    for name, value in (*numbers, *form.example.pieces.constants):
         value = value.name if isinstance(value, enum.Enum) else value
         is_finite = not isinstance(value, float) or math.isfinite(value)
         if value is None or (isinstance(value, int | float | str) and is_finite):

@@ -8,18 +8,20 @@ from attrs import evolve
 from torch import Tensor
 
 from multientry.lowering.capture.forms.forms import Form, Slot, State, Unknown
-from multientry.lowering.capture.forms.subject import Model
-from multientry.lowering.capture.forms.variables import Restart
+from multientry.lowering.capture.forms.inputs import Model
 from multientry.lowering.capture.model import containers
 from multientry.lowering.capture.model.attributes import Attributes, Holder
+from multientry.lowering.capture.model.interrupts import Restart
 from multientry.lowering.capture.model.structure import (
     ConstantLeaf,
     Pieces,
     constant_leaf,
     put_together,
 )
+from multientry.lowering.capture.python.numbers import public, raw
 from multientry.lowering.capture.python.stacking import LONGEST_UNSTACKED, as_stack
 from multientry.lowering.capture.tensors.recorder import Memory, Recorder
+from multientry.lowering.capture.tensors.symbols import CallRefused
 from multientry.lowering.ir.evaluate import Cone, constant_cone
 from multientry.lowering.ir.graph import Body, Op, Value, map_values
 from multientry.lowering.ir.sizes import interval, plain, shape_of
@@ -29,10 +31,6 @@ from multientry.state.errors import Error
 TRIAL_LENGTH = 2**20
 # A list is traced up to this, and so is a size that Python needs the value of.
 TRIAL_ITEMS = 40
-
-
-class Full(Exception):
-    """A container would grow past its `max_length`."""
 
 
 class Loaded:
@@ -55,13 +53,14 @@ class Loaded:
         numbers = [self._numbers.get(x, x) for at, x in self.form.numbers.items() if not at.tensor]
         tensors = {slot: recorder.tensor(value) for slot, value in self.tensors.items()}
         self._memories = {slot: recorder.view_of(x).memory for slot, x in tensors.items()}
-        values = put_together(state.skeleton, numbers, tensors.values(), self._revived)
+        values = put_together(state.skeleton, map(public, numbers), tensors.values(), self._revived)
         self._model.variables.assign(state.places, values)
 
     def state_now(self) -> State:
         model = self._model
         self._stack_lists()
         state = State(tuple(model.variables.places), model.variables.pieces(self._as_constant))
+        state.pieces.numbers[:] = [(name, raw(number)) for name, number in state.pieces.numbers]
         self._find_long_lists(state)
         before = self.form.example.pieces.lengths
         for name, length in state.pieces.lengths.items():
@@ -76,22 +75,19 @@ class Loaded:
         pairs = zip(state.slots, state.pieces.tensors, strict=True)
         return {self._model.token(slot): tensor for slot, (_, tensor) in pairs}
 
-    def numbers_in(self, expression: Any) -> list[str]:
-        """The numbers of state that an expression depends on, or all if there is none."""
-        names = {
+    def numbers(self) -> dict[str, set[Any]]:
+        """The symbols of each number of state that is known only at run time, by its name."""
+        return {
             position.name: self.symbols[x].free_symbols
             for position, x in self.form.numbers.items()
             if isinstance(x, Unknown) and not position.tensor
         }
-        return [
-            n for n, own in names.items() if expression is None or own & expression.free_symbols
-        ]
 
     def _number(self, unknown: Unknown) -> Any:
         symbols, stored = self._recorder.symbols, Value(unknown.slot.dtype, ())
         self.slots[stored] = unknown.slot
         if unknown.position.tensor:
-            high = self._model.capacities.get(unknown.position.name, TRIAL_LENGTH)
+            high = self._model.knowledge.capacities.get(unknown.position.name, TRIAL_LENGTH)
             size = symbols.run_time_size(unknown.low or 0, max(high, (unknown.low or 0) + 1))
             symbols.writer.node(Op.ITEM, [stored], [plain(size)])
             return size
@@ -106,11 +102,15 @@ class Loaded:
         memory = recorder.view_of(tensor).memory
         cone = constant_cone(recorder.writer.producers, recorder.read(tensor))
         is_real = not recorder.holds(tensor)
-        if cone is None or cone.leaves & self._model.written or memory in recorder.origins:
+        if (
+            cone is None
+            or cone.leaves & self._model.knowledge.written
+            or memory in recorder.copies.origins
+        ):
             return None
         if not is_real and memory.first in recorder.memories:  # A view could write to the weight.
             return None
-        self._model.assumed_constant |= cone.leaves
+        self._model.assumed_constant.update(cone.leaves)
         body = Body(tuple(cone.nodes), (cone.result,))
         return (
             constant_leaf(tensor)
@@ -139,22 +139,24 @@ class Loaded:
             }
 
         model, new = self._model, long_lists(state.pieces) - long_lists(self.form.example.pieces)
-        grown = {name.rpartition(".")[0] for name in new} - model.is_stacked.keys()
+        grown = {name.rpartition(".")[0] for name in new} - model.knowledge.is_stacked.keys()
         for name in grown & {name.rpartition(".")[0] for name, _ in self._leaves_before()}:
-            model.is_stacked[name] = (model.bound(name) or math.inf) > LONGEST_UNSTACKED
-            if model.is_stacked[name]:
+            model.knowledge.is_stacked[name] = (
+                model.declarations.bound(name) or math.inf
+            ) > LONGEST_UNSTACKED
+            if model.knowledge.is_stacked[name]:
                 # A stack takes the list's place, so that place is the variable.
                 holders = _lists(model.attributes, name)
                 model.variables.add(holder.place for holder in holders if holder.place)
-                raise Restart
+                raise Restart(f"{name} gets long, so it is kept as one tensor")
 
     def _leaves_before(self) -> list[tuple[str, Any]]:
         return self.form.example.pieces.numbers + self.form.example.pieces.tensors
 
     def _stack_lists(self) -> None:
         model = self._model
-        if names := [name for name, is_stacked in model.is_stacked.items() if is_stacked]:
-            now = Attributes(model.module, model.attributes.functions)
+        if names := [name for name, is_stacked in model.knowledge.is_stacked.items() if is_stacked]:
+            now = Attributes(model.attributes.model, model.attributes.functions)
             for holder in (holder for name in names for holder in _lists(now, name)):
                 stack = as_stack(self._recorder, holder.container)
                 if stack is not None and holder.place:
@@ -162,14 +164,14 @@ class Loaded:
 
     def _check_length(self, name: str, length: int) -> None:
         """A container gets some room to show that the code bounds it, before `max_length` does."""
-        model, bound = self._model, self._model.bound(name)
-        if bound is not None and name in model.endless and length > bound:
-            raise Full(f"{name} would grow past max_length={bound}")
+        model, bound = self._model, self._model.declarations.bound(name)
+        if bound is not None and name in model.knowledge.endless and length > bound:
+            raise CallRefused(f"{name} would grow past max_length={bound}")
         if length > max(bound or 0, TRIAL_ITEMS):
             if bound is None:
                 raise unbounded(name)
-            model.endless.add(name)
-            raise Restart
+            model.knowledge.endless.add(name)
+            raise Restart(f"{name} never stops growing, so max_length bounds it")
 
 
 def _lists(attributes: Attributes, name: str) -> list[Holder]:

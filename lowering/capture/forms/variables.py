@@ -1,23 +1,26 @@
 """The places of the model whose value changes by more than a tensor's contents."""
 
-import copy
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from multientry.lowering.capture.forms.assignments import BadAssignment
 from multientry.lowering.capture.model import containers
 from multientry.lowering.capture.model.attributes import Attributes, Change, Holder, Place
 from multientry.lowering.capture.model.containers import ABSENT
 from multientry.lowering.capture.model.declarations import select
-from multientry.lowering.capture.model.learning import Learning
+from multientry.lowering.capture.model.interrupts import Outdated, Restart
+from multientry.lowering.capture.model.knowledge import Knowledge
+from multientry.lowering.capture.model.natives import GENERATORS, Native
+from multientry.lowering.capture.model.stand_in import is_a
 from multientry.lowering.capture.model.structure import (
     ConstantLeaf,
     Pieces,
     constant_leaf,
+    is_storable,
     kind_of,
     put_together,
     take_apart,
@@ -28,27 +31,23 @@ from multientry.lowering.ir.sizes import shape_of
 _ITEMS = object()
 
 
-class Restart(BaseException):
-    """The traces so far took something for fixed that is not."""
-
-
 class Variables:
-    """What is known of the Python state. It only grows, as traces show more.
+    """The places whose value is Python state, with their names.
 
-    A tensor is fixed while every form has the same constant under its name, and else `varying`.
-    A `pinned` number, and at first each bool, has a form for each of its values.
+    A tensor in them is fixed while every form has the same constant under its name. A number that
+    is pinned, and at first each bool, has a form for each of its values.
     """
 
-    def __init__(self, attributes: Attributes) -> None:
-        self.attributes, self.learning = attributes, Learning()
-        self.places: dict[Place, str] = {}
-        self.varying: set[str] = set()
-        self.pinned: set[str] = set()
-        self.are_bools_pinned = True
+    def __init__(self, attributes: Attributes, knowledge: Knowledge) -> None:
+        self.attributes, self._knowledge = attributes, knowledge
         # Until a trace has ended, nothing depends on which places are variables.
         self.is_fresh = True
         self._fixed: dict[str, ConstantLeaf] = {}
         self._owned: dict[Holder, int] = {}
+
+    @property
+    def places(self) -> dict[Place, str]:
+        return self._knowledge.variables
 
     def restart(self) -> None:
         self._fixed.clear()
@@ -63,12 +62,12 @@ class Variables:
 
     def plain_changes(self) -> dict[str, Tensor]:
         """Each tensor that was replaced by one like it. Any other change makes a variable."""
-        while found := list(
-            self._new_places(changes := list(self.attributes.compare(self.covers)))
-        ):
+        changes = list(self.attributes.compare(self.covers))
+        while found := list(self._new_places(changes)):
             self.add(found)
             if not self.is_fresh or self.covered_tensors():
-                raise Restart
+                raise Restart(f"{self.attributes.name(found[0])} changes, so it is state")
+            changes = list(self.attributes.compare(self.covers))
         lost = next((h for h in self._owned if h.changed(h.container)), None)
         if lost and not self.is_fresh:
             raise BadAssignment(
@@ -77,7 +76,26 @@ class Variables:
                 "Reach it through the model's attributes.",
             )
         self.is_fresh = False
-        return {self.attributes.name(c.place): c.value for c in changes if c.is_leaf}
+        assigned = {self.attributes.name(c.place): c.value for c in changes if c.is_leaf}
+        self._knowledge.assigned.update(assigned)
+        self.follow_identities()
+        return assigned
+
+    def follow_identities(self) -> None:
+        """Tensors that are compared by `is` and assigned become variables, as a form knows which
+        of those are one object.
+        """
+        knowledge = self._knowledge
+        changing = knowledge.assigned | self.covered_tensors() if knowledge.compared else set()
+        names = {name for group in knowledge.compared if group & changing for name in group}
+        reason = f"{' and '.join(sorted(names))} are compared by `is`, so they are variables"
+        if any(names.intersection(group) for group in knowledge.untied):
+            knowledge.untied = [group for group in knowledge.untied if names.isdisjoint(group)]
+            raise Restart(reason, outdated=Outdated.MODEL)
+        places = self.attributes.tensor_places.items()
+        if new := [place for place, name in places if name in names and not self.covers(place)]:
+            self.add(map(_assignable, new))
+            raise Restart(reason)
 
     def _new_places(self, changes: list[Change]) -> Iterator[Place]:
         """A new container is only new items for the old one if no variable has a part in it."""
@@ -90,7 +108,7 @@ class Variables:
 
     def values(self) -> list[Any]:
         return [
-            copy.copy(holder.container)
+            containers.plain_copy(holder.container)
             if key is _ITEMS
             else containers.entries(holder.container).get(key, ABSENT)
             for holder, key in self.places
@@ -100,7 +118,7 @@ class Variables:
         values = []
         for holder, key in places:
             values.append(
-                copy.copy(holder.container) if key is _ITEMS else holder.before.get(key, ABSENT)
+                containers.plain_copy(holder.container) if key is _ITEMS else holder.old(key)
             )
             if key is _ITEMS:
                 containers.refill(values[-1], holder.before)
@@ -127,17 +145,23 @@ class Variables:
         """The variables as they are now. `as_constant` gives a tensor that no call can change."""
 
         def keep(name: str, value: Any) -> ConstantLeaf | None:
-            if isinstance(value, Tensor):
-                return None if name in self.varying else self._if_fixed(name, as_constant(value))
+            if is_a(value, Tensor):
+                if containers.Notes(value).entries() and id(value) not in self.attributes.labels:
+                    return None
+                return (
+                    None
+                    if name in self._knowledge.varying
+                    else self._if_fixed(name, as_constant(value))
+                )
             if kind := kind_of(value):
                 return self._if_pinned(name, value, kind)
             return self._if_old(name, value)
 
         roots = zip(self.places.values(), self.values(), strict=True)
-        fixed = self._fixed.keys() - self.varying
+        fixed = self._fixed.keys() - self._knowledge.varying
         pieces = take_apart(roots, keep, self.attributes.labels)
-        if not fixed.isdisjoint(self.varying):
-            raise Restart
+        if names := fixed & self._knowledge.varying:
+            raise Restart(f"{min(names)} is not always the same constant")
         return pieces
 
     def _if_old(self, name: str, value: Any) -> ConstantLeaf | None:
@@ -148,27 +172,25 @@ class Variables:
     def _if_fixed(self, name: str, constant: ConstantLeaf | None) -> ConstantLeaf | None:
         if constant is not None and self._fixed.setdefault(name, constant) == constant:
             return constant
-        self.varying.add(name)
+        self._knowledge.varying.add(name)
         return None
 
     def _if_pinned(self, name: str, number: Any, kind: str) -> ConstantLeaf | None:
-        if name in self.pinned:
+        if name in self._knowledge.pinned:
             return constant_leaf({"bool": bool, "int": int, "float": float}[kind](number))
-        if isinstance(number, torch.SymBool) and self.are_bools_pinned:
-            self.are_bools_pinned = False
-            raise Restart
-        return constant_leaf(number) if kind == "bool" and self.are_bools_pinned else None
+        if isinstance(number, torch.SymBool) and self._knowledge.are_bools_pinned:
+            self._knowledge.are_bools_pinned = False
+            raise Restart(f"{name} is known only at run time, so bools are stored")
+        return (
+            constant_leaf(number) if kind == "bool" and self._knowledge.are_bools_pinned else None
+        )
 
     def add(self, places: Iterable[Place]) -> None:
         for holder, key in places:
             name = self.attributes.name((holder, key))
             if containers.is_opaque(holder.container):
-                raise BadAssignment(
-                    name,
-                    f"changes {name}, which is no tensor, so the file cannot keep it.",
-                    "Make it a tensor, or pass its values in.",
-                )
-            if holder.is_collection and isinstance(holder.container, list | deque | dict):
+                raise _opaque_change(name, holder.container)
+            if holder.is_collection and is_a(holder.container, list | deque | dict):
                 key, name = _ITEMS, holder.prefix[:-1]
             self.places[holder, key] = name
         # A container that only a variable holds is a part of its value.
@@ -176,13 +198,9 @@ class Variables:
             if holder.place and self.covers(holder.place):
                 item = holder.place[0].before[holder.place[1]]
                 is_alone = self.attributes.met[id(item)] == 1 or isinstance(item, tuple)
-                if (
-                    is_alone
-                    and not isinstance(item, nn.Module)
-                    and not containers.is_opaque(holder.container)
-                ):
+                if is_alone and is_storable(item) and not containers.is_opaque(holder.container):
                     self._owned[holder] = id(item)
-        self.places = {
+        self._knowledge.variables = {
             (holder, key): name
             for (holder, key), name in self.places.items()
             if holder not in self._owned and (key is _ITEMS or (holder, _ITEMS) not in self.places)
@@ -195,9 +213,36 @@ def _ancestors(holder: Holder) -> Iterable[Place]:
         holder = holder.place[0]
 
 
+def _assignable(place: Place) -> Place:
+    """An item of a tuple changes only with the tuple."""
+    while is_a(place[0].container, tuple) and place[0].place:
+        place = place[0].place
+    return place
+
+
 def _is_like(place: Place, new: Any) -> bool:
     if isinstance(place[0].container, containers.Gradient):
         return False  # As a variable, a gradient that no later call reads takes no memory.
-    old = place[0].before.get(place[1])
-    are_tensors = isinstance(old, Tensor) and isinstance(new, Tensor)
-    return are_tensors and (new.dtype, shape_of(new.shape)) == (old.dtype, old.shape)  # type: ignore[union-attr]
+    old: Any = place[0].before.get(place[1])
+    if not (is_a(old, Tensor) and is_a(new, Tensor)):
+        return False
+    has_notes = any(containers.Notes(tensor).entries() for tensor in (old, new))
+    return not has_notes and (new.dtype, shape_of(new.shape)) == (old.dtype, old.shape)
+
+
+def _opaque_change(name: str, part: Any) -> BadAssignment:
+    if not is_a(part, Native):
+        return BadAssignment(name, f"changes {name}.", "Set it once, before export.")
+    if is_a(part.item, GENERATORS):
+        return BadAssignment(
+            name,
+            f"changes {name} by drawing a random number, which a file cannot repeat.",
+            "Draw it with torch.rand or one of its kin, with no generator, and pass seed= to "
+            "Builder. Or pass the number in.",
+        )
+    return BadAssignment(
+        name,
+        f"changes {name}, a {type(part.item).__name__}, which is no tensor, so the file cannot "
+        "keep it.",
+        "Make it a tensor or a list, or pass its values in.",
+    )

@@ -1,7 +1,6 @@
-"""Everything that a method can reach and assign, by dotted name, and how to put it back."""
+"""What has changed among all that a method can reach, and how to put it back."""
 
-import inspect
-from collections import Counter, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -11,54 +10,13 @@ from attrs import frozen
 from torch import nn
 
 from multientry.lowering.capture.model import containers
-from multientry.lowering.capture.model.caches import CACHED_FUNCTION
-from multientry.lowering.capture.model.containers import (
-    ABSENT,
-    REGISTRIES,
-    Gradient,
-    Variable,
-    containers_of,
-    entries,
-    is_users,
-)
+from multientry.lowering.capture.model.containers import containers_of
 from multientry.lowering.capture.model.declarations import Declarations, MethodDeclaration, select
-from multientry.lowering.upstream.tracing import FakeTensor, share_hooks, without_function_modes
+from multientry.lowering.capture.model.interrupts import deferring_ctrl_c
+from multientry.lowering.capture.model.reach import Holder, Place, Reach
+from multientry.lowering.capture.model.stand_in import is_a
+from multientry.lowering.upstream.tracing import share_hooks
 from multientry.state.errors import Error
-
-# Recurrent layers keep a private list of their own parameters, and refresh it as they run.
-_CACHES = {"_flat_weights", "_flat_weight_refs"}
-
-Place = tuple["Holder", Any]
-
-
-@frozen(eq=False)
-class Holder:
-    """A container, and what it held when found. It is `part` of the object that was at `place`."""
-
-    prefix: str
-    container: Any
-    before: dict[Any, Any]
-    place: Place | None
-    part: int
-    # Whether the container is that object itself, and not its attributes.
-    is_collection: bool
-    # The names of tensors by id, for a dict that has parameters as its keys.
-    labels: Mapping[int, str]
-
-    def name(self, key: Any) -> str:
-        if containers.is_single(self.container):
-            return self.prefix[:-1]
-        return f"{self.prefix}{self.labels.get(id(key), key)}"
-
-    def changed(self, container: Any) -> dict[Any, Any]:
-        now = entries(container)
-        if len(now) == len(self.before) and all(self.before.get(k, ABSENT) is now[k] for k in now):
-            return {}
-        return {
-            key: now.get(key, ABSENT)
-            for key in self.before | now
-            if not _same(self.before.get(key, ABSENT), now.get(key, ABSENT)) and key not in _CACHES
-        }
 
 
 @frozen(eq=False)
@@ -71,47 +29,19 @@ class Change:
     is_leaf: bool
 
 
-class Attributes:
-    """The model's attributes at one moment, and the variables that its code can reach.
+class Attributes(Reach):
+    """All that the model and these functions can reach, as it is at one moment."""
 
-    `own` names the model's tensors, as against those of globals, closures and classes, and
-    those of optimisers. `gradients` has a container for each tensor that can be trained, by its id.
-    """
-
-    def __init__(self, model: nn.Module, functions: Iterable[Any] = ()) -> None:
+    def __init__(
+        self, model: nn.Module, functions: Iterable[Any] = (), replaces: bool = False
+    ) -> None:
         self.model, self.functions = model, tuple(functions)
-        self.caches: list[Any] = []
-        self.tensors: dict[str, torch.Tensor] = {}
-        self._names: dict[Place, str] = {}
-        self.holders: list[Holder] = []
-        self._parents: set[Place | None] = set()
-        self.met: Counter[Any] = Counter()
-        self._code: dict[Any, None] = {}
-        self.labels: dict[int, str] = {}
-        self.gradients: dict[int, Gradient] = {}
-        # Optimisers are walked last, so that the parameters in them keep the model's names.
-        self._optimisers: list[tuple[str, Any, Place | None]] | None = []
-        self._groups: set[int] = set()
-        self._states: list[dict[Any, Any]] = []
-        self._walk("", model)
-        self.own = tuple(self.tensors)
-        for function in self.functions:
-            self._walk("self.", getattr(function, "__self__", None))
-            self._walk_code(getattr(function, "__func__", function))
-        for name, generator in containers.DEFAULT_GENERATORS.items():
-            self._walk(f"the state of {name}.", generator)
-        done: set[Any] = set()
-        while pending := [code for code in self._code if code not in done]:
-            done.update(pending)
-            for code in filter(is_users, pending):
-                self._walk_code(code)
-        optimisers, self._optimisers = self._optimisers, None
-        for prefix, optimiser, place in optimisers:
-            self._groups.update(map(id, optimiser.param_groups))
-            self._states.append(optimiser.state)
-            self._walk(prefix, optimiser, place)
-        self._hold_notes()
-        self._hold_gradients()
+        super().__init__(model, self.functions, replaces)
+
+    def watch(self, function: Any) -> None:
+        """Adds all that one more function can reach."""
+        self.functions += (function,)
+        self.extend([function])
 
     def matching(self, pattern: str) -> list[str]:
         """The tensors that a dotted name or a glob selects. A module's name selects all of its."""
@@ -131,17 +61,18 @@ class Attributes:
         for name, twin in tensors.items():
             if _is_plain(twin) and _is_plain(self.tensors.get(name)):
                 twin.__dict__ = vars(self.tensors[name])
-        for (holder, key), name in self._names.items():
+        for (holder, key), name in self.tensor_places.items():
             if name in tensors:
                 new[holder][key] = tensors[name]
         for holder in filter(new.__contains__, reversed(self.holders)):
-            if not isinstance(holder.container, tuple):
+            if holder.is_collection and is_a(holder.container, tuple):
+                if holder.place:
+                    parent, key = holder.place
+                    items = (holder.before | new[holder]).values()
+                    new[parent][key] = containers.tuple_like(holder.container, items)
+            else:
                 for key, value in new[holder].items():
                     containers.put(holder.container, key, value)
-            elif holder.place:
-                (parent, key), kind = holder.place, type(holder.container)
-                items = (holder.before | new[holder]).values()
-                new[parent][key] = getattr(kind, "_make", kind)(items)
 
     def _train_copies(self, tensors: Mapping[str, torch.Tensor]) -> None:
         """A parameter's copy is trained in its place, and takes over its optimiser's state."""
@@ -155,24 +86,21 @@ class Attributes:
 
     @contextmanager
     def keyed_by_originals(self) -> Iterator[None]:
-        """Inside, optimisers know each parameter as it was found, and not by its copy."""
+        """Inside, dicts know each parameter as it was found, and not by its copy."""
         self._rename_keys({id(g.tensor): g.original for g in self.gradients.values()})
         yield
         self._rename_keys({id(g.original): g.tensor for g in self.gradients.values()})
 
     def _rename_keys(self, keys: Mapping[int, torch.Tensor]) -> None:
-        for state in self._states:
-            containers.refill(state, {keys.get(id(key), key): x for key, x in state.items()})
-
-    def with_copies_of(self, names: Iterable[str]) -> "Attributes":
-        """The attributes after each of these tensors is replaced by a copy of its own."""
-        self.assign({name: self.tensors[name].detach().clone() for name in names})
-        return Attributes(self.model, self.functions)
+        for keyed in self.keyed_by_tensors:
+            found = containers.entries(keyed).items()
+            containers.refill(keyed, {keys.get(id(key), key): x for key, x in found})
 
     def changes(self) -> dict[str, Any]:
         """What each name that was assigned, added or deleted holds now."""
         with self.keyed_by_originals():
-            return {self.name(c.place): c.value for c in self.compare() if c.is_leaf}
+            changes = (c for c in self.compare() if c.place[1] is not containers.ORDER)
+            return {self.name(c.place): c.value for c in changes if c.is_leaf}
 
     def compare(self, ignored: Callable[[Place], bool] = lambda place: False) -> Iterator[Change]:
         """A new tuple, list or object in the place of one like it is a change to its items."""
@@ -182,9 +110,8 @@ class Attributes:
             container = containers_of(outer.value)[holder.part] if outer else holder.container
             for key, value in holder.changed(container).items():
                 if not ignored(place := (holder, key)):
-                    is_leaf = not self._stands_in(
-                        place, value, [c.value for c in replaced.values()]
-                    )
+                    others = [change.value for change in replaced.values()]
+                    is_leaf = not self._stands_in(place, value, others)
                     change = Change(place, value, outer.root if outer else place, is_leaf)
                     replaced.update({} if is_leaf else {place: change})
                     yield change
@@ -194,7 +121,7 @@ class Attributes:
         return {(h, k): v for h in self.holders for k, v in h.changed(h.container).items()}
 
     def name(self, place: Place) -> str:
-        return self._names.get(place) or place[0].name(place[1])
+        return self.tensor_places.get(place) or place[0].name(place[1])
 
     def restore(self) -> None:
         for gradient in self.gradients.values():
@@ -205,75 +132,14 @@ class Attributes:
 
     def _stands_in(self, place: Place, new: Any, others: Iterable[Any]) -> bool:
         """A write to an item must reach just one name, so neither object may have a second."""
-        old = place[0].before.get(place[1])
-        if place not in self._parents or type(new) is not type(old) or isinstance(new, nn.Module):
+        old: Any = place[0].before.get(place[1])
+        kind = type(new)
+        if place not in self.parents or kind is not type(old) or issubclass(kind, nn.Module):
+            return False
+        if containers.hides_data(kind) or (issubclass(kind, deque) and new.maxlen != old.maxlen):
             return False
         is_alone = self.met[id(old)] == 1 and id(new) not in self.met
-        return isinstance(new, tuple) or (is_alone and all(new is not other for other in others))
-
-    def _walk(self, prefix: str, root: Any, at: Place | None = None) -> None:
-        queue: deque[tuple[str, Any, Place | None]] = deque([(prefix, root, at)])
-        while queue:
-            prefix, item, place = queue.popleft()
-            if isinstance(item, torch.optim.Optimizer) and self._optimisers is not None:
-                self._optimisers.append((prefix, item, place))
-                continue
-            if isinstance(item, staticmethod | classmethod) or inspect.ismethod(item):
-                item = item.__func__
-            if type(item) is CACHED_FUNCTION:
-                self.caches.append(item)
-                item = item.__wrapped__
-            if inspect.isfunction(item) or (isinstance(item, type) and place):
-                self._code[item] = None
-                continue
-            identity = (id(item.scope), item.name) if isinstance(item, Variable) else id(item)
-            self.met[identity] += 1
-            # A tuple cannot change, so each of its names stands alone.
-            if self.met[identity] > 1 and not isinstance(item, tuple):
-                continue
-            for part, container in enumerate(containers_of(item)):
-                self._code |= dict.fromkeys(type(item).__mro__)
-                self._parents.add(place)
-                # A parameter group is like an object: its `lr` changes apart from its `params`.
-                is_collection = container is item and id(item) not in self._groups
-                before = entries(container)
-                holder = Holder(prefix, container, before, place, part, is_collection, self.labels)
-                queue.extend(self._hold(holder))
-
-    def _hold(self, holder: Holder) -> Iterator[tuple[str, Any, Place]]:
-        self.holders.append(holder)
-        for key, value in holder.before.items():
-            name = holder.name(key)
-            if self._optimisers is None and id(value) in self.labels and _is_trainable(value):
-                self._names[holder, key] = self.labels[id(value)]
-            elif isinstance(value, torch.Tensor):
-                while name in self.tensors:  # Such as a global that is named like a buffer.
-                    name += "_"
-                self.tensors[name], self._names[holder, key] = value, name
-                self.labels.setdefault(id(value), name)
-            elif key not in _CACHES and not (isinstance(key, str) and key in REGISTRIES):
-                yield f"{name}.", value, (holder, key)
-
-    def _hold_notes(self) -> None:
-        """Code may keep attributes of its own on a tensor, as in `weight.steps += 1`."""
-        for name in list(self.labels.values()):
-            if _is_plain(tensor := self.tensors[name]):
-                notes = Holder(f"{name}.", vars(tensor), dict(vars(tensor)), None, 0, False, {})
-                for inner in list(self._hold(notes)):
-                    self._walk(*inner)
-
-    def _hold_gradients(self) -> None:
-        for name, tensor in list(self.tensors.items()):
-            if id(tensor) not in self.gradients and _is_trainable(tensor):
-                own = self.gradients[id(tensor)] = Gradient(tensor, tensor)
-                list(self._hold(Holder(f"{name}.", own, entries(own), None, 0, False, {})))
-
-    def _walk_code(self, code: Any) -> None:
-        if isinstance(code, type):
-            self._walk(f"{code.__name__}.", code)
-        elif inspect.isfunction(code):
-            for name, variable in containers.variables_of(code):
-                self._walk(f"{name}.", variable)
+        return issubclass(kind, tuple) or (is_alone and all(new is not other for other in others))
 
 
 @contextmanager
@@ -282,29 +148,35 @@ def borrowed(declarations: Declarations) -> Iterator[Attributes]:
     model = declarations.model
     entries = declarations.entry_points
     functions = [entry.function for entry in entries if isinstance(entry, MethodDeclaration)]
-    untouched = Attributes(model, functions)
+    functions += declarations.reached.values()
+    own = vars(model)
+    hidden = {
+        buffer.name: own.get(buffer.name, containers.ABSENT) for buffer in declarations.buffers
+    }
     try:
-        for buffer in declarations.buffers:
-            # A name that nn.Module uses, such as `type`, cannot be registered.
-            vars(model)[buffer.name] = buffer.initial.clone()
-        yield Attributes(model, functions)
+        # A name that nn.Module uses, such as `type`, cannot be registered.
+        own.update({buffer.name: buffer.initial.clone() for buffer in declarations.buffers})
+        with lent(model, functions) as attributes:
+            yield attributes
     finally:
-        untouched.restore()
+        containers.update(own, hidden)
+
+
+@contextmanager
+def lent(model: nn.Module, functions: Iterable[Any]) -> Iterator[Attributes]:
+    """All that these can reach, which is put back at the end."""
+    attributes = None
+    try:
+        with deferring_ctrl_c():
+            attributes = Attributes(model, functions, replaces=True)
+        yield attributes
+    finally:
+        with deferring_ctrl_c():
+            if attributes is not None:
+                attributes.restore()
+                for container, key, original in attributes.replaced:
+                    containers.put(container, key, original)
 
 
 def _is_plain(tensor: Any) -> bool:
     return type(tensor) in (torch.Tensor, nn.Parameter)
-
-
-def _is_trainable(tensor: torch.Tensor) -> bool:
-    with without_function_modes():
-        is_leaf = tensor.is_leaf and not isinstance(tensor, FakeTensor)
-        return is_leaf and (tensor.requires_grad or isinstance(tensor, nn.Parameter))
-
-
-def _same(before: Any, now: Any) -> bool:
-    if before is now or type(before) is not type(now):
-        return before is now
-    if isinstance(before, torch.Size):
-        return len(before) == len(now) and all(map(_same, before, now))
-    return type(before) in (int, float, str, bytes, frozenset) and bool(before == now)

@@ -1,37 +1,87 @@
-"""The places where Python keeps values, each read and refilled as a dict is."""
+"""The places where Python keeps values, each read and refilled as a dict is.
 
-import dis
+A container is a dict, a list, a deque, a tuple or a `Part`. The methods of the builtin type are used
+on a subclass too, so none of the user's code runs.
+"""
+
+import contextlib
+import contextvars
 import enum
-import inspect
-import pickle
-import random
-import sys
+import functools
+import threading
 import types
-from collections import deque
-from collections.abc import Iterator
-from pathlib import PurePath
+from collections import OrderedDict, defaultdict, deque
 from typing import Any
 
-import numpy as np
 from attrs import define, frozen
 from torch import Tensor, nn
 
-from multientry.lowering.upstream.tracing import without_function_modes
+from multientry.lowering.capture.model.stand_in import has_stand_in, is_a, settled
+from multientry.lowering.upstream.tracing import (
+    FakeTensor,
+    is_fake_tensors_own,
+    without_function_modes,
+)
 
 ABSENT = object()
+# The key under which a change shows the order of a dict's keys.
+ORDER = object()
 REGISTRIES = ("_parameters", "_buffers", "_modules")
-_GENERATORS = random.Random | np.random.RandomState | np.random.BitGenerator
-# These are behind the functions of `random` and of `numpy.random`.
-DEFAULT_GENERATORS = {"random": random._inst, "numpy.random": np.random.mtrand._rand}
-_INSTALLED = {"site-packages", "dist-packages"}
+COLLECTIONS = (OrderedDict, dict, list, deque, tuple, set)
+
+
+@frozen
+class Order:
+    keys: tuple[Any, ...]
+
+
+class Part:
+    """Where an object keeps values, other than in a dict or a sequence."""
+
+    # Whether it has one value, which goes by the name of the object itself.
+    is_single = False
+    # Whether its contents are bytes to us, which a trace can compare and cannot compute with.
+    is_opaque = False
+
+    def entries(self) -> dict[Any, Any]:
+        raise NotImplementedError
+
+    def put(self, key: Any, value: Any) -> None:
+        """A value of `ABSENT` deletes the key."""
+        raise NotImplementedError
 
 
 @frozen(eq=False)
-class Variable:
+class Variable(Part):
     """One global of a module."""
 
     scope: dict[str, Any]
     name: str
+    is_single = True
+
+    def entries(self) -> dict[Any, Any]:
+        return {self.name: self.scope[self.name]} if self.name in self.scope else {}
+
+    def put(self, key: Any, value: Any) -> None:
+        _put_item(self.scope, key, value)
+
+
+@frozen(eq=False)
+class Cell(Part):
+    cell: types.CellType
+    is_single = True
+
+    def entries(self) -> dict[Any, Any]:
+        try:
+            return {0: self.cell.cell_contents}
+        except ValueError:
+            return {}
+
+    def put(self, key: Any, value: Any) -> None:
+        if value is ABSENT:
+            del self.cell.cell_contents
+        else:
+            self.cell.cell_contents = value
 
 
 class _Training(enum.Enum):
@@ -42,165 +92,277 @@ class _Training(enum.Enum):
 
 
 @define(eq=False)
-class Gradient:
+class Gradient(Part):
     """What autograd keeps on a parameter. `tensor` is `original`, or a copy that took its place."""
 
     original: Tensor
     tensor: Tensor
 
+    def entries(self) -> dict[Any, Any]:
+        with without_function_modes():
+            return {"grad": self.tensor.grad, "requires_grad": _Training(self.tensor.requires_grad)}
+
+    def put(self, key: Any, value: Any) -> None:
+        with without_function_modes():
+            setattr(self.tensor, key, value.value if type(value) is _Training else value)
+
 
 @frozen(eq=False)
-class _Slots:
+class Notes(Part):
+    """The attributes that code has set on a tensor, as in `weight.steps += 1`."""
+
+    tensor: Tensor
+
+    def entries(self) -> dict[Any, Any]:
+        notes = vars(self.tensor)
+        if type(self.tensor) is FakeTensor:
+            return {name: x for name, x in notes.items() if not is_fake_tensors_own(name)}
+        return dict(notes) if type(self.tensor) in (Tensor, nn.Parameter) else {}
+
+    def put(self, key: Any, value: Any) -> None:
+        _put_item(vars(self.tensor), key, value)
+
+
+@frozen(eq=False)
+class _Fields(Part):
+    """Slots, and the fields of builtin types that can be assigned."""
+
     owner: object
-    members: dict[str, types.MemberDescriptorType]
+    members: dict[str, Any]
+
+    def entries(self) -> dict[Any, Any]:
+        found = {}
+        for name, member in self.members.items():
+            with contextlib.suppress(AttributeError):
+                found[name] = member.__get__(self.owner)
+        return found
+
+    def put(self, key: Any, value: Any) -> None:
+        if value is ABSENT:
+            self.members[key].__delete__(self.owner)
+        else:
+            self.members[key].__set__(self.owner, value)
+
+
+@frozen(eq=False)
+class Class(Part):
+    kind: type
+
+    def entries(self) -> dict[Any, Any]:
+        # Python, abc and enum add names of their own to a class as it is used.
+        items = vars(self.kind).items()
+        return {k: v for k, v in items if k == "__call__" or not _is_pythons(k)}
+
+    def put(self, key: Any, value: Any) -> None:
+        if value is ABSENT:
+            type.__delattr__(self.kind, key)
+        else:
+            type.__setattr__(self.kind, key, value)
+
+
+@frozen(eq=False)
+class _Members(Part):
+    members: set[Any]
+    is_single = True
+
+    def entries(self) -> dict[Any, Any]:
+        return {0: frozenset(map(settled, set.__iter__(self.members)))}
+
+    def put(self, key: Any, value: Any) -> None:
+        set.clear(self.members)
+        set.update(self.members, value)
+
+
+@frozen(eq=False)
+class _Partial(Part):
+    call: Any
+
+    def entries(self) -> dict[Any, Any]:
+        return {"func": self.call.func, "args": self.call.args, "keywords": self.call.keywords}
+
+    def put(self, key: Any, value: Any) -> None:
+        fields = self.entries() | {key: value}
+        self.call.__setstate__((*fields.values(), vars(self.call)))
+
+
+@frozen(eq=False)
+class _ContextValue(Part):
+    variable: contextvars.ContextVar[Any]
+    is_single = True
+
+    def entries(self) -> dict[Any, Any]:
+        try:
+            return {0: self.variable.get()}
+        except LookupError:
+            return {0: None}
+
+    def put(self, key: Any, value: Any) -> None:
+        self.variable.set(value)
+
+
+_PARTS: dict[type, Any] = {
+    types.CellType: Cell,
+    set: _Members,
+    functools.partial: _Partial,
+    contextvars.ContextVar: _ContextValue,
+}
+_FIELDS = {
+    types.FunctionType: ("__defaults__", "__kwdefaults__"),
+    defaultdict: ("default_factory",),
+}
+# The types written in C whose objects keep nothing but what `containers_of` shows.
+_OPEN = {object, types.SimpleNamespace, threading.local, *COLLECTIONS, *_PARTS, *_FIELDS}
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 
 def containers_of(item: Any) -> list[Any]:
-    """Where an object keeps its data. Of PyTorch's objects, only modules and optimisers show it."""
-    if isinstance(item, nn.Module):
-        return [*(vars(item)[registry] for registry in REGISTRIES), vars(item)]
-    if isinstance(item, dict | list | tuple | deque | set | types.CellType | np.ndarray | Variable):
+    """Where an object keeps the data that Python can assign."""
+    kind = type(item)
+    if issubclass(kind, Part):
         return [item]
-    if isinstance(item, np.random.Generator):
-        return [item.bit_generator]
-    if isinstance(item, _GENERATORS) and not isinstance(item, random.SystemRandom):
-        return [item]
-    if isinstance(item, type):
-        return [item] if is_users(item) else []
-    is_open = isinstance(item, types.SimpleNamespace)
-    is_open |= _module_name(type(item)).startswith("torch.optim")
-    if _is_foreign(type(item)) and not is_open:
-        return []
-    members = {
-        name: member
-        for kind in type(item).__mro__
-        if "__slots__" in vars(kind)
-        for name, member in vars(kind).items()
-        if isinstance(member, types.MemberDescriptorType) and not name.endswith("__")
-    }
-    slots = [_Slots(item, members)] if members else []
-    return [vars(item), *slots] if hasattr(item, "__dict__") else slots
+    if issubclass(kind, type):
+        return [Class(item)]
+    if issubclass(kind, Tensor):
+        return [Notes(item)]
+    base, members = native_base(kind), _members(kind)
+    found = [_PARTS[base](item)] if base in _PARTS else [item] * issubclass(kind, COLLECTIONS)
+    if base is threading.local:
+        found.append(threading.local.__getattribute__(item, "__dict__"))
+    elif kind.__dictoffset__:
+        own = object.__getattribute__(item, "__dict__")
+        found += [own[name] for name in REGISTRIES if name in own] * issubclass(kind, nn.Module)
+        found += [] if own is item else [own]
+    return [*found, _Fields(item, members)] if members else found
 
 
-def is_users(code: Any) -> bool:
-    """Whether a function, class or module is from no installed library, whose caches may change."""
-    path = getattr(sys.modules.get(_module_name(code)), "__file__", None) or ""
-    return _INSTALLED.isdisjoint(PurePath(path).parts) and not _is_foreign(code)
+@functools.lru_cache(maxsize=4096)
+def native_base(kind: type) -> type:
+    """The nearest base that is written in C."""
+    for base in kind.__mro__:
+        is_fixed = base.__flags__ & _IMMUTABLE_TYPE or not base.__flags__ & _HEAP_TYPE
+        has_own_new = isinstance(vars(base).get("__new__"), types.BuiltinFunctionType)
+        if (is_fixed or has_own_new) and base.__module__ != "typing":
+            return base
+    return object
 
 
-def variables_of(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
-    """The cells and globals that a function names, also as `module.name`."""
-    yield from zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-    steps = list(instructions(function.__code__))
-    attributes = dict.fromkeys(step.argval for step in steps if step.opcode in dis.hasname)
-    for name in dict.fromkeys(step.argval for step in steps if step.opname.endswith("_GLOBAL")):
-        yield name, Variable(function.__globals__, name)
-        module = function.__globals__.get(name)
-        if inspect.ismodule(module) and is_users(module):
-            yield from ((f"{name}.{key}", Variable(vars(module), key)) for key in attributes)
+def hides_data(kind: type) -> bool:
+    return native_base(kind) not in _OPEN and not issubclass(kind, tuple)
+
+
+@functools.lru_cache(maxsize=4096)
+def _members(kind: type) -> dict[str, Any]:
+    base = native_base(kind)
+    members = {name: vars(base)[name] for name in _FIELDS.get(base, ())}
+    for each in (each for each in kind.__mro__ if "__slots__" in vars(each)):
+        for name, member in vars(each).items():
+            if type(member) is types.MemberDescriptorType and not name.endswith("__"):
+                members[name] = member
+    return members
+
+
+def blank_like(example: Any) -> Any:
+    """A new object of this one's type, with nothing in its containers. It cannot be a tuple."""
+    kind = type(example)
+    base: Any = native_base(kind)
+    if base is functools.partial:
+        return base.__new__(kind, print)
+    new = base.__new__(kind)
+    if base is deque:
+        deque.__init__(new, (), example.maxlen)
+    return new
+
+
+def tuple_like(example: Any, items: Any) -> Any:
+    kind = type(example)
+    return tuple.__new__(kind, items) if native_base(kind) is tuple else kind(list(items))
+
+
+def plain_copy(container: Any) -> Any:
+    """The items of a dict or a sequence, in a container of the builtin type."""
+    if is_a(container, dict):
+        return entries(container)
+    items = entries(container).values()
+    return deque(items, container.maxlen) if is_a(container, deque) else list(items)
 
 
 def is_opaque(container: Any) -> bool:
-    """Whether its contents are bytes to us, which a trace can compare and cannot compute with."""
-    return isinstance(container, np.ndarray | _GENERATORS)
+    return is_a(container, Part) and container.is_opaque
 
 
 def is_single(container: Any) -> bool:
-    return isinstance(container, types.CellType | Variable | np.ndarray | set | _GENERATORS)
+    return is_a(container, Part) and container.is_single
 
 
 def entries(container: Any) -> dict[Any, Any]:
-    match container:
-        case dict():
-            return dict(container)
-        case Gradient(_, tensor):
-            with without_function_modes():
-                return {"grad": tensor.grad, "requires_grad": _Training(tensor.requires_grad)}
-        case Variable(scope, name):
-            return {name: scope[name]} if name in scope else {}
-        case _Slots(owner, members):
-            return {name: getattr(owner, name) for name in members if hasattr(owner, name)}
-        case type():
-            # Python adds names of its own to a class as it is used.
-            items = vars(container).items()
-            return {k: v for k, v in items if k == "__call__" or not k.endswith("__")}
-        case types.CellType():
-            return {} if container == types.CellType() else {0: container.cell_contents}
-        case np.ndarray():
-            return {0: container.tobytes()}
-        case set():
-            return {0: frozenset(container)}
-    if isinstance(container, _GENERATORS):
-        return {0: pickle.dumps(container.__getstate__())}
-    return dict(enumerate(container))
+    if is_a(container, Part):
+        return container.entries()
+    base = _collection(container)
+    if not issubclass(base, dict):
+        return dict(enumerate(base.__iter__(container)))
+    if not set(map(type, dict.keys(container))) <= {str, int} and any(
+        map(has_stand_in, dict.keys(container))
+    ):
+        return {settled(key): value for key, value in base.items(container)}
+    return dict(base.items(container))
 
 
 def put(container: Any, key: Any, value: Any) -> None:
-    match container:
-        case Variable(scope, name):
-            scope[name] = value
-        case Gradient(_, tensor):
-            with without_function_modes():
-                setattr(tensor, key, value.value if isinstance(value, _Training) else value)
-        case _Slots(owner, members):
-            members[key].__set__(owner, value)
-        case type():
-            setattr(container, key, value)
-        case types.CellType():
-            container.cell_contents = value
-        case np.ndarray():
-            container[...] = np.frombuffer(value, container.dtype).reshape(container.shape)
-        case set():
-            container.clear()
-            container.update(value)
-        case _ if isinstance(container, _GENERATORS):
-            container.__setstate__(pickle.loads(value))  # type: ignore[union-attr]
-        case _:
-            container[key] = value
+    if is_a(container, Part):
+        container.put(key, value)
+    else:
+        _collection(container).__setitem__(container, key, value)
 
 
-def refill(container: Any, before: dict[Any, Any]) -> None:
-    if isinstance(container, list | deque):
-        container.clear()
-        return container.extend(before.values())
-    now = entries(container)
-    for key in now.keys() - before.keys():
-        match container:
-            case Variable(scope, name):
-                del scope[name]
-            case _Slots(owner, members):
-                members[key].__delete__(owner)
-            case type():
-                delattr(container, key)
-            case types.CellType():
-                del container.cell_contents
-            case _:
-                del container[key]
-    for key, value in before.items():
-        if now.get(key, ABSENT) is not value:
-            put(container, key, value)
-    if isinstance(container, dict) and list(map(id, container)) != list(map(id, before)):
-        container.clear()  # The order of a dict's keys is part of what it holds.
-        container.update(before)
+def refill(container: Any, values: dict[Any, Any]) -> None:
+    if is_a(container, Part):
+        now = container.entries()
+        for key in now.keys() - values.keys():
+            container.put(key, ABSENT)
+        for key, value in values.items():
+            if now.get(key, ABSENT) is not value:
+                container.put(key, value)
+        return
+    base = _collection(container)
+    if not issubclass(base, dict):
+        base.clear(container)
+        base.extend(container, values.values())
+        return
+    # Another thread may be reading, so keys go only if they have to.
+    keys = list(base.keys(container))
+    kept = 0
+    for key, wanted in zip(keys, values, strict=False):
+        if key is not wanted:
+            break
+        kept += 1
+    if any(map(has_stand_in, keys[kept:])):
+        base.clear(container)
+    else:
+        for key in keys[kept:]:
+            base.__delitem__(container, key)
+    for key, value in values.items():
+        base.__setitem__(container, key, value)
 
 
 def update(container: Any, changes: dict[Any, Any]) -> None:
     """A key whose new value is `ABSENT` is deleted."""
     changed = entries(container) | changes
-    refill(container, {key: value for key, value in changed.items() if value is not ABSENT})
+    order = changed.pop(ORDER, None)
+    keys = changed if order is None else order.keys
+    refill(container, {key: changed[key] for key in keys if changed[key] is not ABSENT})
 
 
-def _is_foreign(code: Any) -> bool:
-    library = _module_name(code).partition(".")[0]
-    return library in sys.stdlib_module_names or library in ("torch", "multientry")
+def _collection(container: Any) -> Any:
+    kind = type(container)
+    return kind if kind in COLLECTIONS else next(b for b in COLLECTIONS if issubclass(kind, b))
 
 
-def _module_name(code: Any) -> str:
-    return str(code.__name__ if inspect.ismodule(code) else code.__module__)
+def _put_item(items: dict[Any, Any], key: Any, value: Any) -> None:
+    if value is ABSENT:
+        del items[key]
+    else:
+        items[key] = value
 
 
-def instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            yield from instructions(inner)
+def _is_pythons(name: str) -> bool:
+    return name[:1] == name[-1:] == "_" or name == "_abc_impl"

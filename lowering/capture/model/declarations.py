@@ -7,9 +7,10 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
-from attrs import evolve, field, frozen
+from attrs import Factory, evolve, field, frozen
 from torch import nn
 
+from multientry.lowering.capture.model.lines import calls_methods
 from multientry.lowering.capture.model.trees import describe
 from multientry.lowering.capture.random.reseeding import refusing_reseeding
 from multientry.lowering.capture.random.stream import COUNTER, MANUAL_SEED, SEED, manual_seed
@@ -113,6 +114,7 @@ class MethodDeclaration:
         bound.apply_defaults()
         return dict(bound.arguments)
 
+    @calls_methods
     def call(
         self, model: nn.Module, arguments: dict[str, Any], callee: Callable[[Any], Any]
     ) -> Any:
@@ -147,6 +149,7 @@ class Declarations:
 
     The integers of the buffers in `rounded` stand for floats, which `verify` lets differ a little.
     The methods in `for_runners` work without `reset_state`, which ExecuTorch's runners never call.
+    `reached` collects, by id, the functions that a trace ran and that no name in the code leads to.
     """
 
     model: nn.Module
@@ -156,6 +159,7 @@ class Declarations:
     max_length: int | Mapping[str, int] | None = field(default=None, validator=_bounds)
     rounded: frozenset[str] = frozenset()
     for_runners: frozenset[str] = frozenset()
+    reached: dict[int, Any] = Factory(dict)
 
     def __attrs_post_init__(self) -> None:
         if not isinstance(self.model, nn.Module):

@@ -1,21 +1,41 @@
-"""Finding the user's line."""
+"""Which code is the user's, and the line that it is on.
+
+The user's code is all but Python's library, PyTorch, the few libraries named here, and the exporter.
+Where it is installed makes no difference.
+"""
 
 import contextlib
 import functools
 import linecache
 import os
 import sys
+import sysconfig
 import traceback
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
-_LIBRARIES = {"torch", "sympy", "mpmath", "attr", "numpy", "z3", *sys.stdlib_module_names}
-_OURS = ("multientry.lowering", "multientry.state")
+# What these keep from call to call changes no result.
+_LIBRARIES = {"torch", "numpy", "sympy", "mpmath", "z3", "attr", "attrs", "typing_extensions"}
+_LIBRARIES |= {"tqdm", "pytest", "_pytest"}
+_EXPORTER = ("multientry.lowering", "multientry.state", "multientry.sessions")
+_STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
+# The code that calls a method. The frames outside it are not those of the method.
+_CALLERS: set[int] = set()
+
+
+def calls_methods(function: Any) -> Any:
+    _CALLERS.add(id(function.__code__))
+    return function
+
+
+def is_caller(code: Any) -> bool:
+    return id(code) in _CALLERS
 
 
 def current_line() -> str:
-    return _format(*current_place())
+    return line_text(*current_place())
 
 
 def current_place() -> tuple[str, int]:
@@ -24,7 +44,7 @@ def current_place() -> tuple[str, int]:
 
 
 def line_of(error: BaseException) -> str:
-    return _format(*_innermost(reversed(list(traceback.walk_tb(error.__traceback__)))))
+    return line_text(*_innermost(reversed(list(traceback.walk_tb(error.__traceback__)))))
 
 
 def line_that_causes(has_happened: Callable[[], bool], run: Callable[[], object]) -> str:
@@ -32,14 +52,14 @@ def line_that_causes(has_happened: Callable[[], bool], run: Callable[[], object]
     lines = [""]
 
     def watch(frame: FrameType, event: str, _arg: object) -> Any:
-        if not _is_users(frame):
+        if not is_users_frame(frame):
             return None
         if has_happened():
             raise _Found
         if event == "line":
-            lines.append(_format(frame.f_code.co_filename, frame.f_lineno))
+            lines.append(line_text(frame.f_code.co_filename, frame.f_lineno))
         elif event == "return" and frame.f_back:
-            lines.append(_format(*_innermost(traceback.walk_stack(frame.f_back))))
+            lines.append(line_text(*_innermost(traceback.walk_stack(frame.f_back))))
         return watch
 
     earlier = sys.gettrace()
@@ -56,25 +76,47 @@ class _Found(BaseException):
     pass
 
 
+@functools.lru_cache(maxsize=4096)
 def is_users_module(name: str | None) -> bool:
-    return not name or (name.partition(".")[0] not in _LIBRARIES and not name.startswith(_OURS))
+    if not name:
+        return True
+    return not (name.partition(".")[0] in _LIBRARIES or is_exporter(name) or is_standard(name))
 
 
-def _is_users(frame: FrameType) -> bool:
+def is_exporter(name: str) -> bool:
+    return name.startswith(_EXPORTER)
+
+
+@functools.lru_cache(maxsize=4096)
+def is_standard(name: str) -> bool:
+    """Whether a module is of Python's library, and not a file of the user's with such a name."""
+    top = name.partition(".")[0]
+    if top not in sys.stdlib_module_names:
+        return False
+    path = getattr(sys.modules.get(top), "__file__", None) or ""
+    return not path.endswith(".py") or Path(path).is_relative_to(_STANDARD_LIBRARY)
+
+
+def is_users_frame(frame: FrameType) -> bool:
     return is_users_module(frame.f_globals.get("__name__"))
 
 
 def _innermost(frames: Iterable[tuple[FrameType, int]]) -> tuple[str, int]:
+    """Generated code, such as the `__init__` of a dataclass, counts only if there is no other."""
+    generated = None
     for frame, number in frames:
-        if frame.f_globals.get("__name__") == "multientry.lowering.capture.model.declarations":
+        if is_caller(frame.f_code):
             break
-        if _is_users(frame):
-            return frame.f_code.co_filename, number
-    return "", 0
+        if is_users_frame(frame):
+            path = frame.f_code.co_filename
+            if not path.startswith("<") or linecache.getline(path, number):
+                return path, number
+            generated = generated or (path, number)
+    return generated or ("", 0)
 
 
 @functools.lru_cache(maxsize=4096)
-def _format(path: str, number: int) -> str:
+def line_text(path: str, number: int) -> str:
     if not path:
         return ""
     # The line ends up in the file, which should not give away the folders of its maker.

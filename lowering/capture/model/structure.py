@@ -3,56 +3,42 @@
 Two values with one skeleton differ only in what a file can hold at run time.
 """
 
-import copy
 import enum
-import inspect
 import types
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal, NoReturn
+from decimal import Decimal
+from fractions import Fraction
+from pathlib import PurePath
+from typing import Any, Literal
 
+import numpy as np
 import torch
 from attrs import Factory, field, frozen
 from torch import Tensor, nn
 
 from multientry.lowering.capture.model import containers
-from multientry.lowering.capture.model.containers import ABSENT
+from multientry.lowering.capture.model.containers import ABSENT, Order
+from multientry.lowering.capture.model.reach import has_data, key_name
+from multientry.lowering.capture.model.stand_in import StandIn, Transparent, UnstorableObject, is_a
 from multientry.state import limits
-from multientry.state.errors import Refusal
 
 Kind = Literal["bool", "int", "float"]
-_KINDS: dict[Kind, Any] = {
-    "bool": bool | torch.SymBool,
-    "int": int | torch.SymInt,
-    "float": float | torch.SymFloat,
-}
 DTYPES = {"bool": torch.bool, "int": torch.int64, "float": torch.float64}
-_PLAIN = (str, bytes, frozenset, range, torch.dtype, torch.device)
-_NAMED = (enum.Enum, type)
+_KINDS: dict[Any, Kind] = {bool: "bool", int: "int", float: "float", np.float64: "float"}
+_SYMBOLIC: dict[Any, Kind] = {torch.SymBool: "bool", torch.SymInt: "int", torch.SymFloat: "float"}
+# Equal values of these types are one constant.
+_PLAIN = (bool, int, str, bytes, frozenset, range, torch.dtype, torch.device, Fraction, Order)
+_PLAIN += (PurePath,)  # type: ignore[assignment]
+_BY_TEXT = (float, complex, Decimal, np.generic)
+_METHODS = (types.MethodType, types.BuiltinMethodType)
 
 
-class Wrapper(types.SimpleNamespace):
+class Wrapper(Transparent):
     """An object of ours around one `value`, which goes by the object's name."""
 
-    value: Any
-
-
-class UnstorableObject:
-    """Takes the place of an object that a file cannot keep. That matters only if it is used."""
-
-    def __init__(self, name: str, kind: type) -> None:
-        self._cause = f"reads {name}, a {kind.__name__} that an earlier call made."
-
-    def refuse(self, *_args: Any, **_kwargs: Any) -> NoReturn:
-        raise Refusal(self._cause, "Keep tensors, numbers and strings, in any container.")
-
-    def __getattr__(self, name: str) -> NoReturn:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        self.refuse()
-
-    __bool__ = __call__ = __eq__ = __getitem__ = __iter__ = __len__ = __str__ = refuse
-    __hash__ = object.__hash__
+    def __init__(self, value: Any) -> None:
+        self.value = value
 
 
 @frozen
@@ -70,8 +56,11 @@ class NumberLeaf:
 
 @frozen
 class TensorLeaf:
+    """`notes` are the attributes that code has set on the tensor."""
+
     dtype: torch.dtype
     rank: int
+    notes: tuple[tuple[ConstantLeaf, Any], ...] = ()
 
 
 @frozen
@@ -102,79 +91,94 @@ class Pieces:
     skeleton: list[Any] = Factory(list)
     numbers: list[tuple[str, Any]] = Factory(list)
     tensors: list[tuple[str, Tensor]] = Factory(list)
-    kept: list[tuple[str, Any]] = Factory(list)
+    constants: list[tuple[str, Any]] = Factory(list)
     repeats: dict[str, str] = Factory(dict)
     lengths: dict[str, int] = Factory(dict)
     containers: set[int] = Factory(set)
 
 
 def kind_of(value: Any) -> Kind | None:
-    kinds = (kind for kind, classes in _KINDS.items() if isinstance(value, classes))
-    return None if isinstance(value, enum.Enum) else next(kinds, None)
+    """The kind of a number that a file can store."""
+    if type(value) is int and not -(2**63) <= value < 2**63:
+        return None
+    symbolic = (kind for base, kind in _SYMBOLIC.items() if is_a(value, base))
+    return _KINDS.get(type(value)) or next(symbolic, None)
 
 
 def constant_leaf(value: Any) -> ConstantLeaf:
     """Equal for equal immutable values, and else only for one object."""
-    if isinstance(value, tuple):
+    kind = type(value)
+    if issubclass(kind, tuple):
         return ConstantLeaf(tuple(map(constant_leaf, value)), value)
-    if isinstance(value, float):
-        return ConstantLeaf((float, value.hex()), value)
-    is_equatable = isinstance(value, (int, *_PLAIN)) or inspect.ismethod(value)
-    return ConstantLeaf((type(value), value if is_equatable else id(value)), value)
+    if kind is Order:
+        return ConstantLeaf((Order, constant_leaf(value.keys)), value)
+    if issubclass(kind, _BY_TEXT):
+        return ConstantLeaf((kind, repr(value)), value)
+    if kind is types.FunctionType and _is_bare(value):
+        return ConstantLeaf((id(value.__globals__), value.__code__), value)
+    is_equatable = issubclass(kind, (*_PLAIN, *_METHODS))
+    return ConstantLeaf((kind, value if is_equatable else id(value)), value)
 
 
 def take_apart(
     roots: Iterable[tuple[str, Any]],
     keep: Callable[[str, Any], ConstantLeaf | None],
-    tensor_names: Mapping[int, str] | None = None,
+    labels: Mapping[int, str] | None = None,
 ) -> Pieces:
     """`keep` says which values stand for themselves.
 
-    With `tensor_names`, which name the tensors that are keys, the skeleton also shows which of its
-    tensors are one object.
+    With `labels`, which name the tensors and modules that are keys, the skeleton also shows which
+    of its tensors are one object.
     """
     pieces = Pieces()
     met: dict[int, tuple[int, str]] = {}
+    names: set[str] = set()
 
     def visit(name: str, value: Any, depth: int) -> Any:
-        is_tensor = isinstance(value, Tensor)
+        is_tensor = is_a(value, Tensor)
         if id(value) in met:
             pieces.repeats.update({name: met[id(value)][1]} if is_tensor else {})
             return Repeat(met[id(value)][0])
-        if is_tensor and tensor_names is not None:
+        if is_tensor or kind_of(value):
+            while labels is not None and name in names:  # As under the keys 1 and "1".
+                name += "_"
+            names.add(name)
+        if is_tensor and labels is not None:
             met[id(value)] = (len(met), name)
-        if found := keep(name, value) or (_is_constant(value) and constant_leaf(value)):
-            pieces.kept.append((name, found.value))
+        if found := keep(name, value) or (_is_constant(value, keep) and constant_leaf(value)):
+            pieces.constants.append((name, found.value))
             return found
         if kind := kind_of(value):
             pieces.numbers.append((name, value))
             return NumberLeaf(kind)
         if is_tensor:
             pieces.tensors.append((name, value))
-            return TensorLeaf(value.dtype, value.dim())
-        parts = [] if isinstance(value, nn.Module) else containers.containers_of(value)
-        if not parts or depth > limits.NESTING or any(map(containers.is_opaque, parts)):
-            lost = (
-                value
-                if isinstance(value, UnstorableObject)
-                else UnstorableObject(name, type(value))
+            notes = (
+                items(name, value, containers.Notes(value), depth) if depth < limits.NESTING else ()
             )
+            return TensorLeaf(value.dtype, value.dim(), notes)
+        if not is_storable(value) or depth > limits.NESTING:
+            lost = value if is_a(value, UnstorableObject) else _unstorable(name, value)
+            pieces.constants.append((name, lost))
             return ConstantLeaf(UnstorableObject, lost)
-        if not isinstance(value, tuple):
+        if not is_a(value, tuple):
             met[id(value)] = (len(met), name)
             pieces.containers.add(id(value))
-        maxlen = value.maxlen if isinstance(value, deque) else None
-        if isinstance(value, tuple | list | deque | dict | set) and maxlen is None:
-            pieces.lengths[name] = len(value)
-        return Group(type(value), maxlen, tuple(items(name, value, p, depth) for p in parts), value)
+        maxlen = value.maxlen if is_a(value, deque) else None
+        parts = tuple(items(name, value, part, depth) for part in containers.containers_of(value))
+        if is_a(value, containers.COLLECTIONS) and maxlen is None:
+            pieces.lengths[name] = set.__len__(value) if is_a(value, set) else len(parts[0])
+        return Group(type(value), maxlen, parts, value)
 
     def items(name: str, value: Any, part: Any, depth: int) -> tuple[tuple[ConstantLeaf, Any], ...]:
         entries = containers.entries(part)
         # The order in which an object got its attributes means nothing.
         keys = entries if part is value else sorted(entries)
-        names = {key: f"{name}.{(tensor_names or {}).get(id(key), key)}" for key in keys}
-        names = dict.fromkeys(keys, name) if isinstance(value, Wrapper) else names
-        return tuple((constant_leaf(k), visit(names[k], entries[k], depth + 1)) for k in keys)
+        found = []
+        for key in keys:
+            own = name if is_a(value, Wrapper) else f"{name}.{key_name(key, labels or {})}"
+            found.append((constant_leaf(key), visit(own, entries[key], depth + 1)))
+        return tuple(found)
 
     pieces.skeleton.extend(visit(name, value, 0) for name, value in roots)
     return pieces
@@ -186,10 +190,15 @@ def put_together(
     tensors: Iterable[Tensor],
     revive: Callable[[Any], Any] | None = None,
 ) -> list[Any]:
-    """New values with these leaves. Pass `revive`, which gives what each kept value stands for, if
-    `take_apart` had `tensor_names`."""
+    """New values with these leaves.
+
+    Pass `revive`, which gives what each constant stands for, if `take_apart` had `labels`.
+    """
     numbers, tensors = iter(numbers), iter(tensors)
     met: list[Any] = []
+
+    def fill(container: Any, part: tuple[tuple[ConstantLeaf, Any], ...]) -> None:
+        containers.refill(container, {key.value: build(item) for key, item in part})
 
     def build(node: Any) -> Any:
         match node:
@@ -200,19 +209,52 @@ def put_together(
             case TensorLeaf() | ConstantLeaf():
                 value = node.value if isinstance(node, ConstantLeaf) else next(tensors)
                 value = revive(value) if revive else value
-                met.extend([value] if revive and isinstance(value, Tensor) else [])
+                met.extend([value] if revive and is_a(value, Tensor) else [])
+                if isinstance(node, TensorLeaf) and node.notes:
+                    fill(containers.Notes(value), node.notes)
                 return value
-        if issubclass(node.kind, tuple):
-            return getattr(node.kind, "_make", node.kind)([build(x) for _, x in node.parts[0]])
-        met.append(new := copy.copy(node.example))
-        for container, part in zip(containers.containers_of(new), node.parts, strict=True):
-            containers.refill(container, {key.value: build(item) for key, item in part})
+        is_tuple = issubclass(node.kind, tuple)
+        if is_tuple:
+            new = containers.tuple_like(node.example, [build(x) for _, x in node.parts[0]])
+        else:
+            met.append(new := containers.blank_like(node.example))
+        parts = list(zip(containers.containers_of(new), node.parts, strict=True))
+        for container, part in parts[is_tuple:]:
+            fill(container, part)
         return new
 
     return list(map(build, skeleton))
 
 
-def _is_constant(value: Any) -> bool:
-    if value is None or value is ABSENT or type(value) in _PLAIN or isinstance(value, _NAMED):
+def _is_constant(value: Any, keep: Callable[[str, Any], ConstantLeaf | None]) -> bool:
+    kind = type(value)
+    if value is None or value is ABSENT or issubclass(kind, (enum.Enum, type, types.ModuleType)):
         return True
-    return inspect.isroutine(value) and not getattr(value, "__closure__", None)
+    if issubclass(kind, _METHODS):
+        owner = value.__self__
+        return not is_a(owner, Tensor) and bool(_is_constant(owner, keep) or keep("", owner))
+    if kind is types.FunctionType:
+        return _is_bare(value)
+    return issubclass(kind, (*_PLAIN, *_BY_TEXT)) and not (kind_of(value) or is_a(value, StandIn))
+
+
+def is_immutable(value: Any) -> bool:
+    return bool(kind_of(value)) or _is_constant(value, lambda name, value: None)
+
+
+def _is_bare(function: Any) -> bool:
+    return not (function.__closure__ or function.__defaults__ or function.__kwdefaults__)
+
+
+def is_storable(value: Any) -> bool:
+    if is_a(value, tuple):
+        return True
+    is_open = has_data(value) and not containers.hides_data(type(value))
+    return is_open and not is_a(value, nn.Module) and bool(containers.containers_of(value))
+
+
+def _unstorable(name: str, value: Any) -> UnstorableObject:
+    return UnstorableObject(
+        f"reads {name}, a {value.__class__.__name__} that an earlier call made.",
+        "Keep tensors, numbers and strings, in any container or object.",
+    )

@@ -9,6 +9,7 @@ import torch
 from attrs import evolve
 from executorch.exir.tensor import scalar_type_table
 
+from multientry.lowering.capture.model.stand_in import UnstorableObject, is_a, settled
 from multientry.lowering.upstream.pytrees import pytree
 from multientry.state import limits
 from multientry.state.errors import Error
@@ -37,15 +38,17 @@ def describe(
     """The spec of a value. `subject` starts the error for one that a file cannot carry."""
     if depth > limits.NESTING:
         raise Error(f"{subject} is nested more than {limits.NESTING} deep.", "Flatten it.")
+    if is_a(tree, UnstorableObject):
+        tree.refuse()
     if isinstance(tree, torch.Tensor):
         check_tensor(tree, subject)
         return TensorSpec(dtype_name(tree.dtype), sizes(tree))
     if tree is None or isinstance(tree, str):
-        return LiteralSpec(tree)
+        return LiteralSpec(settled(tree))
     if isinstance(tree, bool | torch.SymBool):
         return NumberSpec("bool")
     if isinstance(tree, int | torch.SymInt):
-        if isinstance(tree, int) and not -(2**63) <= tree < 2**63:
+        if is_a(tree, int) and not -(2**63) <= tree < 2**63:
             raise Error(f"{subject} holds an int of more than 64 bits.", "Use a float.")
         return NumberSpec("int")
     if isinstance(tree, float | torch.SymFloat):

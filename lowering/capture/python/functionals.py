@@ -10,6 +10,8 @@ from torch.nn import functional
 from multientry.lowering.capture.rules import recurrent_dropout
 from multientry.lowering.upstream.symbolic import SYMBOLIC
 
+RAISES_AS_PYTHON = True
+
 
 def _batch_norm(x: Tensor, mean: Any, variance: Any, *args: Any, **kwargs: Any) -> Tensor:
     """The operator takes a fixed momentum, and a layer with `momentum=None` counts its batches."""

@@ -1,53 +1,66 @@
-"""What rewritten code calls. Only the exporting thread ever runs such code."""
+"""What rewritten code calls. In any thread but the one that exports, each does what Python does."""
 
+import builtins
 import enum
 import functools
-import math
+import logging
+import sys
 from collections.abc import Callable
-from contextvars import ContextVar
-from types import BuiltinMethodType, CellType, FunctionType, MethodType
-from typing import Any, Protocol
+from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType
+from typing import Any, cast
 
 import torch
 
-from multientry.lowering.capture.model.caches import CACHED_FUNCTION, Caches
+from multientry.lowering.capture.model.bytecode import Rewritten, code_of, is_rewritten, names_in
+from multientry.lowering.capture.model.interrupts import Restart, stop_for_ctrl_c
 from multientry.lowering.capture.model.lines import is_users_module
-from multientry.lowering.capture.python import functionals, keys, stand_ins
+from multientry.lowering.capture.model.stand_in import is_a, settled
+from multientry.lowering.capture.python import (
+    errors,
+    functionals,
+    identity,
+    keys,
+    mathematics,
+    stand_ins,
+    text,
+)
+from multientry.lowering.capture.python.numbers import RunTimeBool, expression, with_plain_bools
 from multientry.lowering.capture.python.rewriting import rewritten
-from multientry.lowering.capture.python.sourceless import compares_with_true, scope_without_source
+from multientry.lowering.capture.python.sourceless import compares_identities, scope_without_source
 from multientry.lowering.capture.python.syntax import Region
-from multientry.lowering.capture.tensors.recorder import Recorder
-from multientry.lowering.capture.tensors.symbols import Symbols
-from multientry.lowering.upstream.symbolic import SYMBOLIC
+from multientry.lowering.capture.python.tracer import TRACER, internal, unwatched
 from multientry.lowering.upstream.tracing import CALLS_USERS_CODE, DECORATORS, uncompiled
 from multientry.state.errors import Refusal
 
-
-class Tracer(Protocol):
-    recorder: Recorder
-    symbols: Symbols
-    caches: Caches
-
-    def has_flags(self) -> bool: ...
-
-    def existed(self, item: Any) -> bool: ...
-
-    def regions_in(self, path: str) -> frozenset[Region]: ...
-
-    def run_region(self, run: Callable[[], tuple[str, Any]], region: Region) -> tuple[str, Any]: ...
+RAISES_AS_PYTHON = True
+_LOGGING = ("debug", "info", "warning", "warn", "error", "exception", "critical", "log")
 
 
-TRACER: ContextVar[Tracer] = ContextVar("tracer")
-
-
-class Hooks:
-    joined = staticmethod(stand_ins.joined)
-    shown = staticmethod(stand_ins.shown)
+class Hooks(Rewritten):
+    joined = staticmethod(text.joined)
+    shown = staticmethod(text.shown)
+    percent = staticmethod(text.percent)
     keyed = staticmethod(keys.keyed)
     known = staticmethod(keys.known)
+    is_in = staticmethod(keys.is_in)
+    is_not_in = staticmethod(keys.is_not_in)
+    same = staticmethod(identity.same)
+    different = staticmethod(identity.different)
+    is_none, is_true, is_false = map(identity.Singleton, (None, True, False))
+    catching = errors.Catching
+    caught = staticmethod(errors.caught)
+    manager = staticmethod(errors.manager)
 
+    def __init__(self) -> None:
+        # The middle operand of the chained comparison that each frame is in, by the frame's id.
+        self._middles: dict[int, Any] = {}
+
+    @unwatched
     def callee(self, function: Any) -> Any:
         """What to call in this function's place."""
+        if TRACER.get(None) is None:
+            return function
+        stop_for_ctrl_c()
         kind = type(function)
         if id(function) in _STAND_INS:
             return _STAND_INS[id(function)]
@@ -56,44 +69,42 @@ class Hooks:
         if kind in (MethodType, BuiltinMethodType) and _is_apply(function):
             return functools.partial(_apply, function)
         if kind is BuiltinMethodType:
-            return keys.keyed_method(function)
+            return _builtin_method(function)
         if kind is MethodType:
             return MethodType(self.callee(function.__func__), function.__self__)
-        if isinstance(function, enum.EnumType):
-            return lambda *args, **kwargs: function(*keys.known(args), **kwargs)
+        if issubclass(kind, enum.EnumType):
+            return lambda *args, **kwargs: function(*settled(args), **kwargs)
         if kind is functools.partial:
             return kind(self.callee(function.func), *function.args, **function.keywords)
-        if kind is CACHED_FUNCTION:
-            TRACER.get().caches.watch(function)
-        call = next(
-            (vars(base)["__call__"] for base in kind.__mro__ if "__call__" in vars(base)), 0
-        )
-        return (
-            MethodType(self._function(call), function) if type(call) is FunctionType else function
-        )
+        call = next((vars(b)["__call__"] for b in kind.__mro__ if "__call__" in vars(b)), None)
+        if type(call) is FunctionType:
+            return MethodType(self._function(call), function)
+        return function
 
     def _function(self, function: Any) -> Any:
         if (original := uncompiled(function)) is not function:
             return self.callee(original)
-        code, module = function.__code__, function.__globals__.get("__name__") or ""
+        code, module = code_of(function), function.__globals__.get("__name__") or ""
         if module == DECORATORS and "func" in code.co_freevars:
             return self._decorated(function)
-        if is_rewritten(code) or not (
-            is_users_module(module) or module.startswith(CALLS_USERS_CODE)
-        ):
+        if module == logging.__name__ and code.co_name in _LOGGING:
+            return unwatched(text.for_a_reader(function))
+        is_users, tracer = is_users_module(module), TRACER.get()
+        if is_prepared(code) or not (is_users or module.startswith(CALLS_USERS_CODE)):
             return function
-        new = rewritten(code, code.co_filename, TRACER.get().regions_in(code.co_filename), self)
-        scope = (
-            function.__globals__ if new is not code else scope_without_source(function, self.callee)
+        if is_users:
+            tracer.follow(function)
+        path = code.co_filename
+        regions = frozenset(region for region in tracer.knowledge.merged if region.path == path)
+        new, scope = rewritten(code, path, regions, self), function.__globals__
+        if new is None:
+            scope = scope_without_source(function, self.callee)
+            prepare_for_sourceless(code, function.__globals__, scope is not function.__globals__)
+        copy = FunctionType(
+            new or marked(code), scope, None, function.__defaults__, function.__closure__
         )
-        if new is code and TRACER.get().has_flags() and compares_with_true(code):
-            raise Refusal(
-                f"runs {code.co_name}, which has no source file, and tests a flag with `is`.",
-                "Write `if flag:`, or define the function in a file.",
-            )
-        copy = FunctionType(new, scope, None, function.__defaults__, function.__closure__)
         copy.__kwdefaults__ = function.__kwdefaults__
-        return copy
+        return _catching_all(copy) if new is None and code.co_exceptiontable else copy
 
     def _decorated(self, wrapper: Any) -> Any:
         """`@torch.no_grad()` and its kin rename their wrapper, which hides its source."""
@@ -101,17 +112,22 @@ class Hooks:
         closure = (CellType(self.callee(c.cell_contents)) if n == "func" else c for n, c in cells)
         return FunctionType(wrapper.__code__, wrapper.__globals__, closure=tuple(closure))
 
-    def identity(self, value: Any) -> Any:
-        """The left side of `is True`."""
-        return bool(value) if isinstance(value, torch.SymBool) else value
+    def expect(self, value: Any, wanted: bool, kind: str) -> Any:
+        """The test of a guard, such as an `assert`. The trace goes on, and the file checks it."""
+        tracer = TRACER.get(None)
+        if tracer is None or not (is_a(value, torch.Tensor) or type(value) is RunTimeBool):
+            return value
+        value = stand_ins.STAND_INS[bool](value)
+        if type(value) is not RunTimeBool or tracer.symbols.is_caught(vars(builtins)[kind]):
+            return value
+        return bool(internal(tracer.symbols.decide)(expression(value), bool, wanted))
 
-    def power(self, base: Any, exponent: Any) -> Any:
-        """PyTorch checks that the base of any float power is not negative, even for a square."""
-        is_whole = isinstance(exponent, int | float) and exponent % 1 == 0
-        if not (isinstance(base, SYMBOLIC) and is_whole):
-            return base**exponent
-        with TRACER.get().symbols.checking(None):
-            return base**exponent
+    def keep_middle(self, value: Any) -> Any:
+        self._middles[id(sys._getframe(1))] = value
+        return value
+
+    def middle(self) -> Any:
+        return self._middles.pop(id(sys._getframe(1)))
 
     def region(self, run: Callable[[], tuple[str, Any]], where: tuple[Any, ...]) -> tuple[str, Any]:
         return TRACER.get().run_region(run, Region(*where))
@@ -132,24 +148,70 @@ class Hooks:
 
 
 HOOKS = Hooks()
+# The last constant of code without source that the tracer has looked at.
+_SOURCELESS = object()
 
 
-def is_rewritten(code: Any) -> bool:
-    return bool(code.co_consts) and code.co_consts[-1] is HOOKS
+def is_prepared(code: CodeType) -> bool:
+    return is_rewritten(code) or (bool(code.co_consts) and code.co_consts[-1] is _SOURCELESS)
 
 
-def check(condition: Any, message: Any = None) -> None:
-    """`torch._check`, which keeps its message to itself unless the check fails while tracing."""
-    if not isinstance(condition, torch.SymBool) or message is None:
-        return torch._check(condition, message)
-    with TRACER.get().symbols.checking(message):
-        torch._check(condition, message)
+def marked(code: CodeType) -> CodeType:
+    inner = (marked(each) if type(each) is CodeType else each for each in code.co_consts)
+    return code.replace(co_consts=(*inner, _SOURCELESS))
 
 
-def _next(iterator: Any, *default: Any) -> Any:
-    if TRACER.get().existed(iterator):
-        raise Refusal("advances an iterator that outlasts the call.", "Count with a number.")
-    return next(iterator, *default)
+def prepare_for_sourceless(code: CodeType, scope: dict[str, Any], has_hooks: bool) -> None:
+    knowledge = TRACER.get().knowledge
+    if not has_hooks and not {"type", "id"}.isdisjoint(names_in(code).globals):
+        errors.refuse(
+            Refusal(
+                f"runs {code.co_name}, which has no source file, and calls type() or id().",
+                "Define the function in a file.",
+            )
+        )
+    if not knowledge.is_plain and compares_identities(code, scope):
+        knowledge.is_plain, knowledge.are_bools_pinned = True, True
+        knowledge.merged.clear()
+        raise Restart(f"{code.co_name} has no source and uses `is`, so no paths are merged")
+
+
+def _catching_all(function: Any) -> Any:
+    """For code without source that has a `try` or a `with`."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with errors.Catching():
+            return function(*args, **kwargs)
+
+    return call
+
+
+def _builtin_method(method: Any) -> Any:
+    owner = method.__self__
+    if type(owner) is str:
+        return text.str_method(method)
+    if is_a(owner, torch.Tensor) or (method.__module__ or "").startswith("torch"):
+        return functools.partial(_of_pytorch, method)
+    holder = TRACER.get().attributes.natives.get(id(owner))
+    if holder and not holder.container.is_readable() and owner not in (sys.stdout, sys.stderr):
+        errors.refuse(
+            Refusal(
+                f"uses {holder.prefix[:-1]}, a {type(owner).__name__} that export cannot see into.",
+                "Keep its data in tensors, numbers and Python's containers, or use it outside.",
+            )
+        )
+    return keys.keyed_method(method)
+
+
+def _of_pytorch(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """PyTorch checks the types of the arguments before any mode sees the call."""
+    try:
+        return function(*args, **kwargs)
+    except TypeError as error:
+        if cast(Any, error.__traceback__).tb_next or not errors.names_stand_in(error):
+            raise
+    args, kwargs = with_plain_bools(args, kwargs)
+    return function(*args, **kwargs)
 
 
 def _is_apply(method: Any) -> bool:
@@ -166,12 +228,6 @@ def _apply(apply: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return apply(*map(traced, args) if torch.is_grad_enabled() else args, **kwargs)
 
 
-def _pow(base: Any, exponent: Any) -> Any:
-    if isinstance(base, SYMBOLIC) or isinstance(exponent, SYMBOLIC):
-        return HOOKS.power(torch.sym_float(base), exponent)
-    return math.pow(base, exponent)
-
-
 def stand_in(function: Any, replacement: Callable[..., Any]) -> None:
     """Has traced code call `replacement` wherever it calls `function`."""
     _STAND_INS[id(function)] = replacement
@@ -182,13 +238,14 @@ def stand_in_for_some(function: Any, kind: type, replacement: Callable[..., Any]
     usual = _STAND_INS.get(id(function), function)
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        return (replacement if args and isinstance(args[0], kind) else usual)(*args, **kwargs)
+        return (replacement if args and is_a(args[0], kind) else usual)(*args, **kwargs)
 
     stand_in(function, call)
 
 
-_OWN: dict[Any, Any] = {torch._check: check, math.pow: _pow, next: _next}
 _STAND_INS = {
     id(function): own
-    for function, own in (stand_ins.STAND_INS | functionals.STAND_INS | _OWN).items()
+    for function, own in (
+        stand_ins.STAND_INS | mathematics.STAND_INS | functionals.STAND_INS
+    ).items()
 }

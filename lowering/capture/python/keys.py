@@ -1,26 +1,36 @@
-"""Dicts, sets and enums, used with an int that is known only at run time and so has no hash."""
+"""Subscripts and `in`, with a key that is known only at run time."""
 
+import functools
 import math
 import numbers
 import operator
-from collections import Counter, OrderedDict, defaultdict
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from typing import Any
 
-import torch
+from torch import Tensor, nn
 
-_KINDS: tuple[type, ...] = (
-    dict,
-    set,
-    frozenset,
-    Counter,
-    OrderedDict,
-    defaultdict,
-    type({0: 0}.keys()),
+from multientry.lowering.capture.model.stand_in import is_a, settled
+from multientry.lowering.capture.python import integers
+from multientry.lowering.capture.python.arithmetic import select
+from multientry.lowering.capture.python.identity import note_hashed, same
+from multientry.lowering.capture.python.numbers import (
+    RunTimeFloat,
+    RunTimeInt,
+    is_number,
+    is_symbolic,
+    kind_of_number,
+    negation,
+    python_check,
 )
+
+RAISES_AS_PYTHON = True
+_HASHED = (dict, set, frozenset, Counter, OrderedDict, defaultdict, type({0: 0}.keys()))
+_SEQUENCES = (list, tuple, deque, str, range, nn.ModuleList, nn.Sequential, nn.ParameterList)
 _READS = ("get", "pop", "discard", "remove", "move_to_end", "__contains__", "__delitem__")
 _WRITES = ("add", "setdefault", "__setitem__")
-_NEVER_AN_INT = (str, bytes, tuple, type(None))
+_SEARCHES = ("index", "count", "remove", "__contains__")
+_NEVER_A_NUMBER = (str, bytes, tuple, type(None))
 
 
 class _Missing:
@@ -29,58 +39,132 @@ class _Missing:
 
 
 class _Keyed:
-    """Stands for the container in one subscript or one `in`."""
+    """Stands for the container in one subscript."""
 
     def __init__(self, container: Any) -> None:
         self._container = container
 
     def __getitem__(self, key: Any) -> Any:
-        return self._container[_plain(self._container, key, type(self._container) is defaultdict)]
+        items = self._container
+        if type(items) in _HASHED:
+            return items[_plain(items, key, type(items) is defaultdict)]
+        key = _position(items, key)
+        if is_symbolic(key) and type(items) is range:
+            return items.start + key * items.step
+        if is_symbolic(key) and type(items) in (list, tuple, deque) and _are_like_numbers(items):
+            return _picked(list(items), key)
+        return items[settled(key)]
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        self._container[_plain(self._container, key, True)] = value
+        items = self._container
+        if type(items) in _HASHED:
+            items[_plain(items, key, True)] = value
+        elif is_symbolic(key := _position(items, key)) and _can_select(items, value):
+            for position, item in enumerate(list(items)):
+                items[position] = select(key == position, value, item)
+        else:
+            items[settled(key)] = value
 
     def __delitem__(self, key: Any) -> None:
-        del self._container[_plain(self._container, key, False)]
-
-    def __contains__(self, key: Any) -> bool:
-        return _plain(self._container, key, False) in self._container
+        items = self._container
+        is_hashed = type(items) in _HASHED
+        del items[_plain(items, key, False) if is_hashed else settled(_position(items, key))]
 
 
 def keyed(container: Any) -> Any:
-    return _Keyed(container) if type(container) in _KINDS else container
+    return _Keyed(container) if type(container) in _HASHED + _SEQUENCES else container
+
+
+def _position(items: Any, key: Any) -> Any:
+    """A run-time index as a position from 0, after Python's check."""
+    key = key.item() if is_a(key, Tensor) and not key.is_floating_point() else key
+    if not is_a(key, RunTimeInt):
+        return key
+    length = len(items)
+    python_check((key >= -length) & (key < length), IndexError("index out of range"))
+    return integers.within(key, 0, length - 1) if integers.bounds(key)[0] >= 0 else key % length
+
+
+def _are_like_numbers(items: Any) -> bool:
+    is_plain = all(is_symbolic(x) or type(x) in (bool, int, float) for x in items)
+    if not is_plain or len(set(map(kind_of_number, items))) != 1:
+        return False
+    return all(type(x) is not int or abs(x) < 2**63 for x in items)
+
+
+def _can_select(items: Any, value: Any) -> bool:
+    return type(items) in (list, deque) and _are_like_numbers([*items, value])
+
+
+def _picked(items: list[Any], position: Any) -> Any:
+    if len(items) > 4 and not any(map(is_symbolic, items)):
+        return integers.looked_up(items, position)
+    result = items[0]
+    for place, item in enumerate(items[1:], 1):
+        result = select(position == place, item, result)
+    return result
+
+
+def is_in(item: Any, container: Any) -> Any:
+    kind = type(container)
+    if kind is range and is_a(item, RunTimeInt):
+        start, stop, step = container.start, container.stop, container.step
+        is_inside = (item >= start) & (item < stop) if step > 0 else (item <= start) & (item > stop)
+        return is_inside & ((item - start) % abs(step) == 0)
+    if kind in _HASHED or kind in (list, tuple, deque):
+        is_traced = is_symbolic(item) or (kind not in _HASHED and any(map(is_symbolic, container)))
+        if is_traced and is_number(item) and all(map(is_number, container)):
+            matches = (True if item is each else item == each for each in container)
+            return functools.reduce(operator.or_, matches, False)
+    if kind in _HASHED:
+        return _plain(container, item, False) in container
+    if kind in (list, tuple, deque):
+        _compare_identities(container, item)
+    return (settled(item) if kind is str else item) in container
+
+
+def is_not_in(item: Any, container: Any) -> Any:
+    return negation(is_in(item, container))
+
+
+def _compare_identities(items: Any, item: Any) -> None:
+    """A search asks `is` before `==`, and in C, where the trace would not see it."""
+    for each in items if is_a(item, Tensor) else ():
+        same(each, item)
 
 
 def keyed_method(method: Any) -> Callable[..., Any]:
     """What to call in place of a method that is written in C."""
     container, name = method.__self__, method.__name__
-    if type(container) not in _KINDS or name not in _READS + _WRITES:
-        return method
 
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def search(item: Any, *args: Any) -> Any:
+        _compare_identities(container, item)
+        return method(item, *args)
+
+    def look_up(*args: Any, **kwargs: Any) -> Any:
         keys = [_plain(container, key, name in _WRITES) for key in args[:1]]
         return method(*keys, *args[1:], **kwargs)
 
-    return call
+    if type(container) in _HASHED and name in _READS + _WRITES:
+        return look_up
+    return search if is_a(container, (list, tuple, deque)) and name in _SEARCHES else method
 
 
 def known(key: Any) -> Any:
-    """The key with plain numbers in it. Each value that they can have gets a path."""
-    if type(key) is tuple:
-        return tuple(map(known, key))
-    if isinstance(key, torch.SymBool):
-        return bool(key)
-    return operator.index(key) if isinstance(key, torch.SymInt) else key
+    """The key with plain values in it. Each value that they can have gets a path."""
+    note_hashed(key)
+    return settled(key)
 
 
 def _plain(container: Any, key: Any, may_add: bool) -> Any:
-    """An int is compared with each key that is there, so that it needs no bound to be looked up."""
-    if not isinstance(key, torch.SymInt):
+    """A number is compared with each key that is there, so it needs no bound to be looked up."""
+    if not is_a(key, RunTimeInt | RunTimeFloat):
         return known(key)
     for other in container:
         if isinstance(other, numbers.Real):
-            if math.isfinite(other) and other == math.floor(other) and key == math.floor(other):
+            is_whole = math.isfinite(other) and other == math.floor(other)
+            if key == (math.floor(other) if is_whole else float(other)):
                 return other
-        elif not isinstance(other, _NEVER_AN_INT):
+        elif not isinstance(other, _NEVER_A_NUMBER):
             return known(key)
     return known(key) if may_add else _Missing()

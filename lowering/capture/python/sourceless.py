@@ -1,16 +1,22 @@
 """Tracing a function that has no source, as one typed at a prompt or made by `exec`.
 
 It cannot be rewritten, but it can look up the globals and the builtins that it calls through us.
+Its `is` gets no hook, so where that could meet a stand-in, the trace does without stand-ins for
+bools and without merged tensors.
 """
 
 import builtins
+import dis
 import functools
 import itertools
 from collections.abc import Callable
 from types import CodeType, FunctionType
 from typing import Any
 
-from multientry.lowering.capture.model.containers import instructions
+from torch import Tensor
+
+from multientry.lowering.capture.model.bytecode import instructions
+from multientry.lowering.capture.model.stand_in import is_a
 
 
 class _Globals(dict[str, Any]):
@@ -40,6 +46,21 @@ def _only_called(code: CodeType) -> set[str]:
     return {step.argval for step in steps} - others
 
 
-def compares_with_true(code: CodeType) -> bool:
+def compares_identities(code: CodeType, scope: dict[str, Any]) -> bool:
+    """Whether the code has an `is` whose right side may be a bool or a tensor."""
+    for operand in _compared(code):
+        if operand.opname == "LOAD_CONST" and not isinstance(operand.argval, bool):
+            continue
+        if operand.opname == "LOAD_GLOBAL" and not is_a(scope.get(operand.argval), bool | Tensor):
+            continue
+        # The methods that dataclasses generate compare classes, and marks of their own.
+        is_mark = str(operand.argval).endswith(("__class__", "_HAS_DEFAULT_FACTORY", "FACTORY__"))
+        if not is_mark:
+            return True
+    return False
+
+
+@functools.lru_cache(maxsize=1024)
+def _compared(code: CodeType) -> list[dis.Instruction]:
     pairs = itertools.pairwise(instructions(code))
-    return any(isinstance(one.argval, bool) and other.opname == "IS_OP" for one, other in pairs)
+    return [operand for operand, step in pairs if step.opname == "IS_OP"]

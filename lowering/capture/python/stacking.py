@@ -13,11 +13,14 @@ import torch
 from torch import Tensor
 
 from multientry.lowering.capture.model.structure import DTYPES, Wrapper, kind_of
-from multientry.lowering.capture.python.hooks import TRACER, stand_in_for_some
+from multientry.lowering.capture.python.hooks import stand_in_for_some
+from multientry.lowering.capture.python.numbers import raw
+from multientry.lowering.capture.python.tracer import TRACER, internal
 from multientry.lowering.capture.tensors.recorder import Recorder
 from multientry.lowering.ir.sizes import plain, shape_of
 from multientry.state.errors import Refusal
 
+RAISES_AS_PYTHON = True
 # A list of up to this many items has a form for each length.
 LONGEST_UNSTACKED = 8
 
@@ -106,12 +109,13 @@ def as_stack(recorder: Recorder, items: Any) -> Stack | None:
     return _stack_class(*facts)(value=value)
 
 
+@internal
 def stacked(recorder: Recorder, items: list[Any]) -> Tensor | None:
     """One tensor of these, if they are like numbers, or distinct tensors of one fixed shape."""
     writer, kinds = recorder.writer, set(map(kind_of, items))
     tensors = list({id(item): item for item in items if isinstance(item, Tensor)}.values())
     if len(kinds) == 1 and (kind := kinds.pop()):
-        parts = [writer.full((1,), plain(item), DTYPES[kind]) for item in items]
+        parts = [writer.full((1,), plain(raw(item)), DTYPES[kind]) for item in items]
     elif len(tensors) == len(items) and len({(x.dtype, shape_of(x.shape)) for x in tensors}) == 1:
         parts = [writer.view(recorder.read(x), (1, *x.shape)) for x in tensors]
     else:
@@ -125,10 +129,10 @@ def stacked(recorder: Recorder, items: list[Any]) -> Tensor | None:
     return _with_origins(recorder, recorder.tensor(value), tensors)
 
 
+@internal
 def _with_origins(recorder: Recorder, copy: Tensor, originals: list[Tensor]) -> Tensor:
     """A list holds the tensors themselves, so a later write to one must not go unnoticed."""
-    memories = (recorder.possible(recorder.view_of(each).memory) for each in originals)
-    recorder.origins[recorder.view_of(copy).memory] = set().union(*memories)
+    recorder.note_copy(copy, originals, None)
     return copy
 
 
@@ -144,7 +148,7 @@ def _cat(items: Stack, dim: int = 0) -> Tensor:
 def _sum(items: Stack, start: Any = 0) -> Any:
     if items.holds_numbers:
         return start + items.value.sum().item()
-    return start + items.value.sum(0, dtype=items.value.dtype) if items else start
+    return start + items.value.sum(0) if items else start
 
 
 def _tensor(items: Stack, dtype: torch.dtype | None = None) -> Tensor:

@@ -1,116 +1,183 @@
 """What builtins do in traced code, where a number may be known only at run time."""
 
 import functools
-import math
 import operator
 import sys
+import time
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from multientry.lowering.capture.model.structure import UnstorableObject
-from multientry.lowering.upstream.symbolic import SYMBOLIC, symbolic_math
+from multientry.lowering.capture.model.lines import current_line
+from multientry.lowering.capture.model.stand_in import StandIn, UnstorableObject, is_a, settled
+from multientry.lowering.capture.python import identity, keys, text
+from multientry.lowering.capture.python.arithmetic import as_float, extreme, select, to_int
+from multientry.lowering.capture.python.mathematics import as_number
+from multientry.lowering.capture.python.numbers import (
+    RunTimeBool,
+    expression,
+    is_number,
+    is_symbolic,
+    kind_of_number,
+    negation,
+)
+from multientry.lowering.capture.python.tracer import TRACER, internal
+from multientry.lowering.ir.sizes import shape_of
 from multientry.lowering.upstream.tracing import FakeTensor
-from multientry.state.errors import Refusal
 
-_EXAMPLES = {torch.SymBool: False, torch.SymInt: 0, torch.SymFloat: 0.0}
-
-
-class VaryingText(str):
-    """Text made from a value that varies. It can be printed, but nothing may depend on it."""
-
-    def _refuse(self, *_args: Any) -> Any:
-        raise Refusal(
-            "depends on text made from a value that varies.", "Use the value itself, not its text."
-        )
-
-    __eq__ = __ne__ = __lt__ = __gt__ = __le__ = __ge__ = __hash__ = _refuse
-    __len__ = __iter__ = __getitem__ = __contains__ = __int__ = __float__ = _refuse
-
-    def __add__(self, other: str) -> str:
-        return joined(self, other)
-
-    def __radd__(self, other: str) -> str:
-        return joined(other, self)
+RAISES_AS_PYTHON = True
+CLOCKS = [
+    getattr(time, f"{name}{unit}")
+    for name in ("time", "perf_counter", "monotonic", "process_time", "thread_time")
+    for unit in ("", "_ns")
+]
 
 
-def joined(*parts: str) -> str:
-    text = "".join(parts)
-    return VaryingText(text) if VaryingText in map(type, parts) else text
+class UnknownTime(UnstorableObject):
+    """The time of a call, or what is computed from it. It may be kept and shown, and no more."""
+
+    def _same(self, *_args: Any) -> "UnknownTime":
+        return self
+
+    def __repr__(self, *_spec: Any) -> str:
+        return "?" if text.leaves_blank() else self.refuse()
+
+    def __float__(self) -> float:
+        return 0.0 if text.leaves_blank() else self.refuse()
+
+    __str__ = __format__ = __repr__  # type: ignore[assignment]
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __round__ = _same
+    __truediv__ = __rtruediv__ = __neg__ = __abs__ = _same
+
+    @classmethod
+    def __torch_function__(
+        cls, _func: Any, _types: Any, args: Any = (), _kwargs: Any = None
+    ) -> Any:
+        next(arg for arg in args if is_a(arg, cls)).refuse()
 
 
-def shown(value: Any, conversion: int = -1, spec: str = "") -> str:
-    """One field of an f-string."""
-    if _varies(value):
-        return VaryingText(str.__str__(value) if isinstance(value, str) else repr(value))
-    convert = {ord("s"): str, ord("r"): repr, ord("a"): ascii}.get(conversion, lambda same: same)
-    return format(convert(value), spec)
+def unknown_time() -> UnknownTime:
+    return UnknownTime(
+        f"uses the time of day, which a file cannot read, from {current_line()}.",
+        "Pass the time in as an argument.",
+    )
 
 
-def _varies(value: Any) -> bool:
-    if isinstance(value, tuple | list):
-        return any(map(_varies, value))
-    return isinstance(value, (*SYMBOLIC, FakeTensor, VaryingText))
+def _int(*args: Any, **kwargs: Any) -> Any:
+    args = tuple(map(as_number, args))
+    if len(args) == 1 and is_symbolic(args[0]):
+        return to_int("trunc", args[0])
+    return int(*settled(args), **kwargs)
 
 
-def _example(value: Any) -> Any:
-    """A value of the type that eager would see in this one's place."""
-    if isinstance(value, UnstorableObject):
-        value.refuse()
-    return next((x for kind, x in _EXAMPLES.items() if isinstance(value, kind)), value)
+def _float(*args: Any) -> Any:
+    args = tuple(map(as_number, args))
+    return as_float(*args) if len(args) == 1 and is_symbolic(args[0]) else float(*settled(args))
 
 
-def _number(value: Any) -> Any:
-    value = value.item() if isinstance(value, Tensor) else value
-    return torch.sym_ite(value, 1, 0) if isinstance(value, torch.SymBool) else value
+def _bool(value: Any = False) -> Any:
+    if is_a(value, Tensor) and all(type(size) is int and size == 1 for size in value.shape):
+        value = value.item()
+    if not is_symbolic(value):
+        return bool(value)
+    return value if type(value) is RunTimeBool else value != 0
 
 
-def _converter(builtin: Any, symbolic: Callable[[Any], Any]) -> Callable[..., Any]:
-    def convert(*args: Any, **kwargs: Any) -> Any:
-        args = tuple(map(_number, args))
-        if builtin is math.log and len(args) == 2 and _varies(args):
-            return convert(args[0]) / convert(args[1])
-        is_symbolic = len(args) == 1 and isinstance(args[0], SYMBOLIC)
-        return symbolic(*args) if is_symbolic else builtin(*args, **kwargs)
-
-    return convert
+def _better(is_largest: bool, best: Any, other: Any) -> Any:
+    are_numbers = (is_symbolic(best) or is_symbolic(other)) and is_number(best) and is_number(other)
+    if are_numbers and kind_of_number(best) is kind_of_number(other):
+        return extreme(is_largest, best, other)
+    return pick(other > best if is_largest else other < best, other, best)
 
 
-def _extreme(builtin: Any, of_ints: Any, is_better: Any) -> Callable[..., Any]:
-    def better(best: Any, other: Any) -> Any:
-        if not isinstance(best, Tensor) and not isinstance(other, Tensor):
-            is_symbolic = isinstance(best, SYMBOLIC) or isinstance(other, SYMBOLIC)
-            return of_ints(best, other) if is_symbolic else builtin(best, other)
-        wins = is_better(other, best)
-        return torch.where(wins, other, best) if wins.numel() == 1 else builtin(best, other)
+def pick(condition: Any, if_true: Any, if_false: Any) -> Any:
+    """`if_true if condition else if_false`, without a branch where the two are alike."""
+    condition = _bool(condition)
+    if not is_symbolic(condition) or if_true is if_false:
+        return if_true if if_true is if_false or condition else if_false
+    pair = (if_true, if_false)
+    if all(map(is_number, pair)) and len(set(map(kind_of_number, pair))) == 1:
+        return select(condition, *pair)
+    are_tensors = all(is_a(x, Tensor) for x in pair)
+    is_alike = are_tensors and len({(x.dtype, shape_of(x.shape)) for x in pair}) == 1
+    if is_alike and (line := TRACER.get().shortcut()):
+        result = torch.where(torch.full((), condition, dtype=torch.bool), *pair)
+        internal(TRACER.get().recorder.note_copy)(result, pair, line)
+        return result
+    return if_true if condition else if_false
 
-    def extreme(*args: Any, **kwargs: Any) -> Any:
-        items = list(args[0]) if len(args) == 1 else args
-        if kwargs or not items or not any(_varies(x) or torch.is_tensor(x) for x in items):
-            return builtin(items, **kwargs)
-        return functools.reduce(better, items)
 
-    return extreme
+def _extreme(builtin: Any) -> Callable[..., Any]:
+    is_largest = builtin is max
+
+    def find(*args: Any, key: Any = None, **default: Any) -> Any:
+        items = list(args[0] if len(args) == 1 else args)
+        if not items or (default and len(args) > 1):
+            return builtin(*((items,) if len(args) == 1 else args), **default)
+        if key is None:
+            return functools.reduce(functools.partial(_better, is_largest), items)
+        key = _called(key)
+        best, best_key = items[0], key(items[0])
+        for item in items[1:]:
+            own = key(item)
+            wins = _bool(own > best_key if is_largest else own < best_key)
+            best, best_key = pick(wins, item, best), pick(wins, own, best_key)
+        return best
+
+    return find
+
+
+def _called(function: Any) -> Any:
+    """A function that C code is about to call, as traced code would call it."""
+    return None if function is None else TRACER.get().callee(function)
 
 
 def _length(sized: Any) -> Any:
-    return sized.shape[0] if isinstance(sized, Tensor) and sized.dim() else len(sized)
+    if is_a(sized, Tensor) and sized.dim():
+        return sized.shape[0]
+    own = getattr(type(sized), "__len__", None)
+    # Python would ask a run-time length for its value.
+    length = _called(own)(sized) if hasattr(own, "__code__") else len(sized)
+    return length if is_symbolic(length) else operator.index(length)
 
 
 def _type(*args: Any, **kwargs: Any) -> Any:
     if len(args) != 1:
         return type(*args, **kwargs)
-    return Tensor if isinstance(args[0], FakeTensor) else type(_example(args[0]))
+    if is_a(args[0], UnstorableObject):
+        args[0].refuse()
+    if is_a(args[0], FakeTensor):
+        return Tensor
+    return args[0].__class__ if is_a(args[0], StandIn) else type(args[0])
 
 
-def _text(builtin: Any) -> Callable[..., str]:
-    return lambda *args, **kwargs: shown(args[0]) if _varies(args) else builtin(*args, **kwargs)
+def _isinstance(value: Any, kinds: Any) -> bool:
+    if is_a(value, UnstorableObject):
+        value.refuse()
+    return isinstance(value, kinds)
 
 
-def _divmod(left: Any, right: Any) -> Any:
-    return (left // right, left % right) if _varies((left, right)) else divmod(left, right)
+def _with_name(builtin: Any) -> Callable[..., Any]:
+    return lambda owner, name, *rest: builtin(owner, settled(name), *rest)
+
+
+def _print(*args: Any, **kwargs: Any) -> None:
+    is_shown = kwargs.get("file") in (None, sys.stdout, sys.stderr)
+    (text.for_a_reader(print) if is_shown else print)(*args, **kwargs)
+
+
+def _check(kind: type[Exception], condition: Any, message: Any = None) -> None:
+    """`torch._check`, which keeps its message to itself unless the check fails while tracing."""
+    if type(condition) is not RunTimeBool and type(condition) is not bool:
+        raise TypeError(f"cond must be a bool, but got {_type(condition)}")
+    if condition is not True:
+        with text.with_blanks():
+            shown = str((message() if callable(message) else message) or "a check failed")
+        if not internal(TRACER.get().symbols.require)(expression(condition), shown, (kind,)):
+            raise kind(shown)
 
 
 def _is_compiling() -> bool:
@@ -118,40 +185,45 @@ def _is_compiling() -> bool:
     return not sys._getframe(1).f_globals.get("__name__", "").startswith("torch.optim")
 
 
-def _on_tensors(builtin: Any, function: Any) -> Callable[..., Any]:
-    """A function of `math` that PyTorch has no symbolic form of."""
-
-    def compute(*args: Any) -> Any:
-        if not _varies(args := tuple(map(_number, args))):
-            return builtin(*args)
-        numbers = [torch.full((), number, dtype=torch.float64) for number in args]
-        result = function(*numbers)
-        if result.is_floating_point() and torch.stack(numbers).isfinite().all() > result.isfinite():
-            raise ValueError(f"math.{builtin.__name__} got a number outside its domain")
-        return result.item()
-
-    return compute
+def _sorted(items: Any, *, key: Any = None, reverse: Any = False) -> Any:
+    return sorted(items, key=_called(key), reverse=reverse)
 
 
-_MATH = {
-    **{name: getattr(torch, name) for name in ("isnan", "isinf", "isfinite", "log10", "log1p")},
-    **{name: getattr(torch, name) for name in ("expm1", "erf", "erfc", "lgamma", "copysign")},
-    **{name: getattr(torch, name) for name in ("asinh", "acosh", "atanh", "atan2")},
-    "fabs": torch.abs,
-    "hypot": lambda *sides: functools.reduce(torch.hypot, sides).abs(),
-}
+def _from_numpy(array: Any) -> Tensor:
+    tensor = torch.from_numpy(array)
+    internal(TRACER.get().recorder.arrays.name)(TRACER.get().recorder.memory_of(tensor), array)
+    return tensor
+
+
 STAND_INS: dict[Any, Callable[..., Any]] = {
+    torch.from_numpy: _from_numpy,
     len: _length,
-    int: _converter(int, torch.sym_int),
-    float: _converter(float, torch.sym_float),
-    max: _extreme(max, torch.sym_max, operator.gt),
-    min: _extreme(min, torch.sym_min, operator.lt),
-    divmod: _divmod,
-    isinstance: lambda value, kinds: isinstance(value, kinds) or isinstance(_example(value), kinds),
+    int: _int,
+    float: _float,
+    bool: _bool,
+    max: _extreme(max),
+    min: _extreme(min),
+    sorted: _sorted,
+    map: lambda function, *items: map(_called(function), *items),
+    filter: lambda function, items: filter(_called(function), items),
+    functools.reduce: lambda function, *rest: functools.reduce(_called(function), *rest),
+    isinstance: _isinstance,
     type: _type,
-    **{builtin: _text(builtin) for builtin in (str, repr, format)},
-    **{getattr(math, name): _converter(getattr(math, name), f) for name, f in symbolic_math()},
-    **{getattr(math, name): _on_tensors(getattr(math, name), f) for name, f in _MATH.items()},
+    id: identity.address,
+    operator.is_: identity.same,
+    operator.is_not: identity.different,
+    operator.not_: lambda value: negation(_bool(value)),
+    operator.contains: lambda items, item: keys.is_in(item, items),
+    **{builtin: _with_name(builtin) for builtin in (getattr, setattr, hasattr, delattr)},
+    **{builtin: functools.partial(text.made_by, builtin) for builtin in (str, repr, format)},
+    print: _print,
+    warnings.warn: text.for_a_reader(warnings.warn),
+    **dict.fromkeys(CLOCKS, unknown_time),
+    torch._check: functools.partial(_check, RuntimeError),
+    torch.sym_int: _int,
+    torch.sym_float: _float,
+    torch.sym_max: _extreme(max),
+    torch.sym_min: _extreme(min),
     torch.compiler.is_compiling: _is_compiling,
     torch.compiler.is_exporting: lambda: True,
     torch.compile: lambda model=None, **_options: model if model is not None else lambda f: f,

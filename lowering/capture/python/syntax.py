@@ -12,11 +12,12 @@ from typing import Any, Literal
 
 from attrs import frozen
 
+# The compiler takes no object as a constant, so this text holds the place of the hooks.
+HOOKS = "multientry's hooks"
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 # A region becomes a function of its own, in which these would mean something else.
-_IMMOVABLE = (ast.Yield, ast.YieldFrom, ast.Await, ast.Global, ast.Nonlocal, ast.Match, ast.Try)
-_IMMOVABLE += (ast.FunctionDef, ast.ClassDef, ast.Import, ast.ImportFrom)  # type: ignore[assignment]
+_IMMOVABLE = (ast.Yield, ast.YieldFrom, ast.Await, ast.Global, ast.Nonlocal)
 
 
 @frozen
@@ -24,12 +25,13 @@ class Region:
     """Code whose paths can be merged where it ends.
 
     It is the statement at this position, that and the rest of its block, or one turn of that loop.
+    A shortcut is a line on which a stand-in picks one of two tensors without a branch.
     """
 
     path: str
     line: int
     column: int
-    kind: Literal["statement", "rest", "loop"]
+    kind: Literal["statement", "rest", "loop", "shortcut"]
 
 
 def tree_of(path: str) -> ast.Module | None:
@@ -86,7 +88,7 @@ def regions_at(path: str, line: int) -> list[Region]:
     while statement := next((s for s in block if _holds(s, line)), None):
         where = (path, statement.lineno, statement.col_offset)
         rest = block[block.index(statement) :]
-        if isinstance(statement, ast.FunctionDef):
+        if isinstance(statement, ast.FunctionDef | ast.ClassDef):
             regions = []
         elif any(jumps(statement)):
             regions += [Region(*where, "rest")] * all(map(_is_movable, rest))
@@ -108,9 +110,28 @@ def own_nodes(node: ast.AST, skipped: tuple[type, ...] = ()) -> Iterator[Any]:
 
 
 def assigned_names(statement: ast.stmt) -> set[str]:
-    names = (n for n in own_nodes(statement, _COMPREHENSIONS) if isinstance(n, ast.Name))
-    walruses = (n.target for n in own_nodes(statement) if isinstance(n, ast.NamedExpr))
-    return {name.id for name in (*names, *walruses) if not isinstance(name.ctx, ast.Load)}
+    nodes = list(own_nodes(statement, _COMPREHENSIONS))
+    nodes += (n.target for n in own_nodes(statement) if isinstance(n, ast.NamedExpr))
+    return set(filter(None, map(_bound_name, nodes)))
+
+
+def _bound_name(node: ast.AST) -> str | None:
+    match node:
+        case ast.Name(name, ast.Store() | ast.Del()):
+            return name
+        case ast.alias(name, other):
+            return other or name.partition(".")[0]
+        case ast.MatchMapping():
+            return node.rest
+        case (
+            ast.FunctionDef()
+            | ast.ClassDef()
+            | ast.ExceptHandler()
+            | ast.MatchAs()
+            | ast.MatchStar()
+        ):
+            return node.name
+    return None
 
 
 def jumps(node: ast.AST, is_in_loop: bool = False) -> Iterator[ast.stmt]:
@@ -160,3 +181,20 @@ def _around(block: list[ast.stmt], line: int) -> list[ast.stmt]:
 def _imports(tree: ast.Module) -> list[ast.stmt]:
     nodes = (n for n in own_nodes(tree, (ast.expr,)) if isinstance(n, ast.Import | ast.ImportFrom))
     return [node for node in nodes if getattr(node, "module", "") != "__future__"]
+
+
+def hook(name: str, *args: ast.expr) -> ast.Call:
+    return ast.copy_location(ast.Call(hook_named(name), list(args), []), args[0])
+
+
+def hook_named(name: str) -> ast.Attribute:
+    return ast.Attribute(ast.Constant(HOOKS), name, ast.Load())
+
+
+def statements(source: str, at: Any) -> list[Any]:
+    """Statements of our own, which a traceback shows at the first line of the user's."""
+    made = ast.parse(source.replace("HOOKS", repr(HOOKS))).body
+    place = {"lineno": at.lineno, "end_lineno": at.lineno, "col_offset": 0, "end_col_offset": 0}
+    for node in (node for statement in made for node in ast.walk(statement)):
+        vars(node).update(place)
+    return made

@@ -16,10 +16,10 @@ from multientry.lowering.capture.rules import RULES, rule
 from multientry.lowering.capture.rules.integers import holds_positions
 from multientry.lowering.capture.rules.views import broadcast_to, describe_dimension, require
 from multientry.lowering.capture.tensors.recorder import Recorder
+from multientry.lowering.capture.tensors.symbols import REJECTIONS
 from multientry.lowering.ir.graph import Value
 from multientry.lowering.ir.regions import Selection, gather, scatter
 from multientry.lowering.ir.sizes import Number, plain, shape_of
-from multientry.lowering.ir.writer import Writer
 from multientry.lowering.upstream.operators import canonicalize_dim
 from multientry.lowering.upstream.symbolic import Max
 from multientry.state.manifest import Check
@@ -28,14 +28,19 @@ aten = torch.ops.aten
 _MASKS = (torch.bool, torch.uint8)
 
 
-def checked(writer: Writer, index: Value, size: Number, wraps: bool) -> Value:
+def checked(recorder: Recorder, index: Value, size: Number, wraps: bool) -> Value:
     """`index` as positions from 0, after a check that eager would accept it."""
+    writer = recorder.writer
     if index.dtype not in (torch.int64, torch.int32):
         raise IndexError(f"an index must be an integer tensor, not {index.dtype}")
     if holds_positions(writer, index, size):
         return index
     index = writer.cast(index, torch.int64)
     check = Check(f"an index is out of range for {describe_dimension(size)}", writer.line)
+    if any(map(recorder.symbols.is_caught, REJECTIONS)):
+        positions, end = recorder.tensor(index), recorder.symbols.symint(size)
+        is_inside = (positions >= (-end if wraps else 0)) & (positions < end)
+        require(recorder, is_inside.all().item(), check.message)
     if not writer.ranges.at_most(1, size):
         # The kernels refuse an empty dimension, even to an empty index.
         writer.require(sympy.Ne(size, 0) | sympy.Eq(index.numel, 0), check.message)
@@ -66,7 +71,7 @@ def _select(recorder: Recorder, x: Tensor, indices: list[Any], wraps: Any) -> Se
     for dim in dims:
         size, stride = view.axes[dim]
         index = recorder.read(indices[dim])
-        positions.append((checked(recorder.writer, index, size, dim in wraps), stride))
+        positions.append((checked(recorder, index, size, dim in wraps), stride))
     axes = tuple(axis for dim, axis in enumerate(view.axes) if dim not in dims)
     adjacent = dims == list(range(dims[0], dims[-1] + 1))
     return Selection(axes, view.offset, tuple(positions), shape, dims[0] if adjacent else 0)

@@ -26,7 +26,7 @@ def _reduced(losses: Tensor, shape: Any, reduction: int) -> Tensor:
 def multi_margin_loss(recorder: Recorder, x: Tensor, labels: Tensor, *options: Any) -> Tensor:
     """Eager adds only the terms that are above 0, and the decomposition also adds NaN."""
     power, margin, weight, reduction = options
-    like = recorder.fake_call(aten.multi_margin_loss.default, x, labels, *options)
+    like = recorder.shapes.of_call(aten.multi_margin_loss.default, x, labels, *options)
     rows, labels = torch.atleast_2d(x), labels.reshape(-1, 1)
     gaps = margin - rows.gather(1, labels) + rows
     terms = gaps if power == 1 else gaps * gaps

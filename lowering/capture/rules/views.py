@@ -107,6 +107,11 @@ def split_with_sizes(recorder: Recorder, x: Tensor, sizes: list[Any], dim: int) 
     return [x.narrow(dim, sum(sizes[:index]), size) for index, size in enumerate(sizes)]
 
 
+@rule(aten.unbind.int)
+def unbind(recorder: Recorder, x: Tensor, dim: int) -> list[Tensor]:
+    return [x.select(dim, index) for index in range(x.shape[dim])]
+
+
 @rule(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
 def squeeze(recorder: Recorder, x: Tensor, dims: Any = None) -> Tensor:
     dims = range(x.dim()) if dims is None else [dims] if isinstance(dims, int) else dims

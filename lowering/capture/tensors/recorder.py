@@ -1,7 +1,7 @@
 """Eager's memory model over a graph: tensors are strided views, and a write makes a new version."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,7 +10,10 @@ import torch
 from attrs import frozen
 
 from multientry.lowering.capture.model.trees import check_tensor
+from multientry.lowering.capture.tensors.arrays import Arrays
+from multientry.lowering.capture.tensors.copies import Copies, Memory
 from multientry.lowering.capture.tensors.decompositions import Decompositions
+from multientry.lowering.capture.tensors.floats import Floats
 from multientry.lowering.capture.tensors.scalars import Scalars
 from multientry.lowering.capture.tensors.shapes import Shapes
 from multientry.lowering.capture.tensors.solver import Fact
@@ -26,13 +29,6 @@ from multientry.lowering.upstream.tracing import FakeTensor, untraced
 from multientry.state.errors import Refusal
 
 Conversion = Callable[[Writer, Value], Value]
-
-
-@frozen(eq=False)
-class Memory:
-    """A storage. `first` is what it held when the trace met it."""
-
-    first: Value
 
 
 @frozen
@@ -63,10 +59,6 @@ class Checkpoint:
     outer_symbols: frozenset[sympy.Symbol]
 
 
-class StaleMemory(Exception):
-    """A tensor is read after a write that reached it on some paths, and not on others."""
-
-
 class Recorder:
     """Ties each tensor that traced code holds to values of the graph."""
 
@@ -89,19 +81,21 @@ class Recorder:
         self.write_lines: dict[Memory, str] = {}
         self.fakes: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self.repointed: dict[int, torch.Tensor] = {}
-        # A tensor that was merged from several paths is a copy here, and in eager one of these.
-        self.origins: dict[Memory, set[Memory]] = {}
-        self.stale: frozenset[Memory] = frozenset()
+        self.copies, self.floats = Copies(), Floats(symbols)
+        self.arrays = Arrays()
         self._conversions: dict[Memory, tuple[torch.Tensor, Conversion, Conversion]] = {}
         self._places: dict[int, tuple[torch.Tensor, Memory, Number]] = {}
 
     def checkpoint(self) -> Checkpoint:
         tables = dict(self.versions), dict(self._places), dict(self.fakes), dict(self.repointed)
-        return Checkpoint(*tables, self.stale, self.symbols.facts, self.symbols.outer_symbols)
+        return Checkpoint(
+            *tables, self.copies.stale, self.symbols.facts, self.symbols.outer_symbols
+        )
 
     def resume(self, at: Checkpoint) -> None:
         self.versions, self._places = dict(at.versions), dict(at.places)
-        self.fakes, self.repointed, self.stale = dict(at.fakes), dict(at.repointed), at.stale
+        self.fakes, self.repointed = dict(at.fakes), dict(at.repointed)
+        self.copies.stale = at.stale
         self.symbols.facts, self.symbols.outer_symbols = at.facts, at.outer_symbols
         self.shapes.forget_sizes()
 
@@ -124,9 +118,16 @@ class Recorder:
     def outlasts_call(self, memory: Memory) -> bool:
         return memory.first in self.memories or memory.first in self.slots
 
-    def possible(self, memory: Memory) -> set[Memory]:
-        """The memories that this one may be in eager."""
-        return {memory, *self.origins.get(memory, ())}
+    def memory_of(self, tensor: torch.Tensor) -> Memory:
+        return self._place_of(self.fake(tensor))[0]
+
+    def note_copy(self, copy: torch.Tensor, originals: Iterable[Any], maker: Any) -> None:
+        """Where the trace has this copy, eager has one of these tensors or views."""
+        views = [each if type(each) is View else self.view_of(each) for each in originals]
+        memory = self.memory_of(copy)
+        self.copies.add(memory, (view.memory for view in views), maker)
+        if not all(is_contiguous(view.axes) for view in (*views, self.view_of(copy))):
+            self.copies.restrided.add(memory)
 
     def fake(self, tensor: torch.Tensor) -> torch.Tensor:
         """The stand-in for a tensor, which is itself if the trace made it."""
@@ -168,7 +169,7 @@ class Recorder:
         if id(fake) not in self._places:
             raise Refusal(
                 "uses a tensor that was kept from an earlier trace or call.",
-                "Keep it on the model, and not in a cache or in an installed library.",
+                "Keep it in an attribute of the model.",
             )
         return self._places[id(fake)][1:]
 
@@ -185,8 +186,7 @@ class Recorder:
         return view
 
     def current(self, memory: Memory) -> Value:
-        if memory in self.stale:
-            raise StaleMemory
+        self.copies.check(memory)
         if memory in self._conversions:
             shown, there, _ = self._conversions[memory]
             return there(self.writer, self.read(shown))
@@ -238,11 +238,9 @@ class Recorder:
         if memory in self._conversions:
             shown, _, back = self._conversions[memory]
             return self.write(shown, back(self.writer, version))
+        self.arrays.check_write(memory)
         self.versions[memory] = version
-        reached = self.possible(memory)
-        reached |= {merged for merged, origins in self.origins.items() if origins & reached}
-        self.stale |= reached - {memory}
-        for each in reached:
+        for each in self.copies.written(memory):
             self.write_lines.setdefault(each, self.writer.line)
         self.shapes.forget_sizes()
 

@@ -6,7 +6,7 @@ from typing import Any
 import sympy
 import torch
 
-from multientry.lowering.capture.tensors.symbols import Flag, Symbols
+from multientry.lowering.capture.tensors.symbols import Symbols
 from multientry.lowering.ir.evaluate import constant_cone
 from multientry.lowering.ir.graph import Op, Value
 from multientry.lowering.ir.sizes import plain
@@ -50,7 +50,7 @@ class Scalars:
             # The kernel reads neither half precision, nor a bool as an int.
             value = writer.cast(value, torch.promote_types(value.dtype, torch.float32))
         elif value.dtype == torch.bool:
-            number = Flag(symbols.create_unbacked_symbool().node)
+            number = symbols.create_unbacked_symbool()
             value = writer.cast(value, torch.int64)
         else:
             number = symbols.create_unbacked_symint()
@@ -68,6 +68,8 @@ class Scalars:
         def define() -> torch.SymInt:
             symbol = self._symbols.run_time_size(low, high, like=expr)
             self._writer.node(Op.LET, [expr], [original_expression(symbol)])
+            if expr.free_symbols & self._symbols.of_weights:
+                self._symbols.of_weights.add(original_expression(symbol))
             return symbol
 
         return self._writer.once((Op.LET, expr), define)

@@ -99,6 +99,17 @@ class Solver:
 
         return value
 
+    def sources_of(self, symbols: Iterable[Any]) -> set[Any]:
+        """These symbols, and all that they are computed from without a tensor in between."""
+        found, pending = set(), list(symbols)
+        while pending:
+            if (symbol := pending.pop()) not in found:
+                found.add(symbol)
+                node = self.writer.producers.get(symbol)
+                is_computed = node is not None and node.op in (Op.LET, Op.SCALAR)
+                pending += operands(node.args if node and is_computed else self.choices.get(symbol))
+        return found
+
     def _reach(self, symbols: Iterable[Any]) -> set[Any]:
         """These symbols, and those that they are defined by."""
         found, pending = set(), list(symbols)

@@ -1,9 +1,7 @@
 """Symbolic sizes and numbers, and what happens when traced code asks about them."""
 
 import math
-import operator
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import sympy
@@ -13,7 +11,6 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDepende
 from multientry.lowering.capture.model.dimensions import Dimension
 from multientry.lowering.capture.model.interrupts import Interrupt
 from multientry.lowering.capture.model.lines import current_line
-from multientry.lowering.capture.python.guards import guard_answer
 from multientry.lowering.capture.tensors.solver import Fact, Solver
 from multientry.lowering.ir.sizes import Ranges, interval, plain
 from multientry.lowering.ir.writer import Writer
@@ -21,6 +18,8 @@ from multientry.lowering.upstream.symbolic import ConstantSource, evaluate_stati
 from multientry.state import limits
 
 WIDEST_SPLIT = 2**20
+# What PyTorch raises for arguments that it rejects.
+REJECTIONS = (RuntimeError, IndexError, ValueError, AssertionError, torch.linalg.LinAlgError)
 
 
 class SizeBranch(Interrupt):
@@ -35,30 +34,8 @@ class BranchOnWeights(Interrupt):
     """Python code needs a number that export can compute, if its tensors are not state."""
 
 
-class Flag(torch.SymBool):
-    """A bool that counts as 0 or 1 in arithmetic, where PyTorch's own asks for its value."""
-
-    def _count(self, other: Any, operation: Callable[[Any, Any], Any]) -> Any:
-        if torch.is_tensor(other):  # There it stays a bool, which decides the result's dtype.
-            return NotImplemented
-        return operation(*(torch.sym_ite(x, 1, 0) if _is_bool(x) else x for x in (self, other)))
-
-    def __add__(self, other: Any) -> Any:
-        return self._count(other, operator.add)
-
-    def __sub__(self, other: Any) -> Any:
-        return self._count(other, operator.sub)
-
-    def __rsub__(self, other: Any) -> Any:
-        return self._count(other, lambda own, first: first - own)
-
-    def __mul__(self, other: Any) -> Any:
-        return self._count(other, operator.mul)
-
-    def __index__(self) -> int:
-        return int(bool(self))
-
-    __radd__, __rmul__ = __add__, __mul__
+class CallRefused(BaseException):
+    """A path that eager may take and the file cannot, so that no handler of the user's sees it."""
 
 
 class Symbols(ShapeEnv):
@@ -88,12 +65,16 @@ class Symbols(ShapeEnv):
         self.of_weights: set[sympy.Symbol] = set()
         self.typical: dict[sympy.Symbol, sympy.Integer] = {}
         self.paths: Any = None
-        self._message: Any = ""
+        # Whether the code around this point may catch an error of some kind.
+        self.is_caught: Callable[[type[Exception]], bool] = lambda kind: False
+        # Whether the path has just taken the side of a check on which it fails.
+        self.has_failed_check = False
 
     def release(self) -> None:
         """PyTorch keeps this object for ever, so it must let go of the graph and its weights."""
         self.writer = Writer(self.writer.ranges)
         self.solver, self.paths = Solver(self.writer), None
+        self.is_caught = lambda kind: False
 
     def dynamic_size(self, dimension: Dimension, hint: int, low: int, high: float) -> torch.SymInt:
         source = ConstantSource(dimension.name)
@@ -123,41 +104,36 @@ class Symbols(ShapeEnv):
         is_declared = number.free_symbols <= self.declared
         return self.create_symintnode(number, hint=self._hint(number) if is_declared else None)
 
-    @contextmanager
-    def checking(self, message: Any) -> Iterator[None]:
-        """Gives a message to the checks inside. With None, they are left out."""
-        self._message = message
-        try:
-            yield
-        finally:
-            self._message = ""
-
     def evaluate_sym_node(
         self, sym_node: Any, size_oblivious: bool = False, fallback_value: bool | None = None
     ) -> Any:
-        expr = sym_node.expr
-        known = evaluate_statically(self, expr) if expr.free_symbols else expr
-        if known is not None:
+        if fallback_value is None:
+            return self.decide(sym_node.expr, sym_node.pytype)
+        known = self._known(sym_node.expr)
+        return fallback_value if known is None else known
+
+    def decide(self, expr: Any, kind: type, expected: bool | None = None) -> Any:
+        """The value of a number on this path. The code raises unless a bool is as `expected`."""
+        if (known := self._known(expr)) is not None:
             return known
-        if fallback_value is not None:
-            return fallback_value
-        hint, is_bool = self._hint(expr), sym_node.pytype is bool
-        is_declared = expr.free_symbols <= self.declared
+        hint, is_declared = self._hint(expr), expr.free_symbols <= self.declared
         if hint is not None:
-            fact = sympy.Eq(expr, hint) if not is_bool else expr if hint else ~expr
+            fact = sympy.Eq(expr, hint) if kind is not bool else expr if hint else ~expr
             # PyTorch asks whether sizes are 0, 1 or the same to choose strides and fast paths.
             if self.inside_torch and _holds_almost_always(fact):
                 return hint
             if is_declared and self.holds_throughout(fact):
                 return hint
-        truth = guard_answer() if is_bool else None
-        if truth is not None and (truth == hint or not is_declared):
-            return self._guard(expr, truth)
+        if expected is not None and (expected == hint or not is_declared):
+            return self._assume(expr if expected else ~expr, "a check failed") == expected
         if is_declared and self.splits:
             raise SizeBranch(fact)
         if expr.free_symbols & self.of_weights:
             raise BranchOnWeights
-        return self._choose(expr) if is_bool else self._value(expr, sym_node.pytype)
+        return self._choose(expr) if kind is bool else self._value(expr, kind)
+
+    def _known(self, expr: Any) -> Any:
+        return evaluate_statically(self, expr) if expr.free_symbols else expr
 
     def _choose(self, condition: Any) -> bool:
         truth = self.solver.decided(plain(condition), self.facts)
@@ -177,9 +153,6 @@ class Symbols(ShapeEnv):
             low, high = (low, middle) if self._choose(expr <= middle) else (middle + 1, high)
         return low
 
-    def _guard(self, expr: sympy.Basic, truth: bool) -> bool:
-        return self.require(expr if truth else ~expr, "a check failed") == truth
-
     def holds_throughout(self, fact: sympy.Basic) -> bool:
         """By trying the sizes, where sympy finds no proof."""
         symbol, *others = fact.free_symbols
@@ -192,17 +165,41 @@ class Symbols(ShapeEnv):
     def guard_or_defer_runtime_assert(  # type: ignore[override]
         self, orig_expr: Any, msg: str, fx_node: Any = None
     ) -> bool:
-        if self._message is None:
-            return True
-        message = self._message() if callable(self._message) else self._message
-        otherwise = "sizes do not fit" if self.inside_torch else "a check failed"
-        return self.require(orig_expr, str(message) or otherwise)
+        return self.require(
+            orig_expr, "sizes do not fit" if self.inside_torch else "a check failed"
+        )
 
-    def require(self, condition: Any, message: str) -> bool:
-        """Adds a check, unless the answer is known. Returns False if it can never pass."""
+    def require(
+        self, condition: Any, message: str, kinds: tuple[type[Exception], ...] = REJECTIONS
+    ) -> bool:
+        """Whether a condition holds, without which eager raises an error of one of these kinds.
+
+        Where the code may catch that error, this is a branch. Else the file checks the condition.
+        """
         condition = sympy.sympify(plain(condition))
-        known = evaluate_statically(self, condition) if condition.free_symbols else condition
-        if known is not None:
+        if self._known(condition) is not None or not any(map(self.is_caught, kinds)):
+            return self._assume(condition, message)
+        is_inside, self.inside_torch = self.inside_torch, False
+        try:
+            holds = bool(self.decide(condition, bool))
+        finally:
+            self.inside_torch = is_inside
+        self.has_failed_check = not holds
+        return holds
+
+    def limit(self, condition: Any, message: str) -> None:
+        """Has the file refuse a call that passes one of its own limits, where eager goes on."""
+        condition = sympy.sympify(plain(condition))
+        known = self._known(condition)
+        if known is None:
+            self.writer.line = current_line() or self.writer.line
+            self.writer.require(condition, message)
+        elif not known:
+            raise CallRefused(message)
+
+    def _assume(self, condition: Any, message: str) -> bool:
+        """Adds a check, unless the answer is known. Returns False if it can never pass."""
+        if (known := self._known(condition)) is not None:
             return bool(known)
         if not self.inside_torch:
             self.writer.line = current_line()
@@ -234,10 +231,6 @@ def outcomes(fact: Any, symbol: Any, low: int, high: int) -> Iterator[tuple[int,
     else:
         yield from outcomes(fact, symbol, low, (low + high) // 2)
         yield from outcomes(fact, symbol, (low + high) // 2 + 1, high)
-
-
-def _is_bool(number: Any) -> bool:
-    return isinstance(number, bool | torch.SymBool)
 
 
 def _holds_almost_always(fact: sympy.Basic) -> bool:

@@ -11,10 +11,9 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from multientry.lowering.capture.branches.paths import Retrace
-from multientry.lowering.capture.forms.variables import Restart
 from multientry.lowering.capture.model.attributes import Attributes
-from multientry.lowering.capture.model.learning import Learning
+from multientry.lowering.capture.model.interrupts import Outdated, Restart
+from multientry.lowering.capture.model.knowledge import Learning
 from multientry.lowering.capture.rules import RULES
 from multientry.lowering.capture.tensors.recorder import Memory, Recorder
 from multientry.lowering.upstream.operators import is_composite, name_of
@@ -38,6 +37,8 @@ _ADDS_HOOK = (Tensor.register_hook, Tensor.register_post_accumulate_grad_hook)
 _NEEDS_GRAPH = {*DIFFERENTIATES, *_ADDS_HOOK, Tensor.retain_grad}
 _GETTERS = {getattr(Tensor, n).__get__ for n in ("grad", "requires_grad", "is_leaf", "grad_fn")}
 _SETTERS = {_TENSOR.grad.__set__, _TENSOR.requires_grad.__set__, Tensor.requires_grad_}
+_WRITES = {f"__i{name}__" for name in ("add", "sub", "mul", "truediv", "div", "pow", "mod")}
+_WRITES |= {"__ifloordiv__", "__setitem__"}
 # Autograd would take these apart, and the rules make better code of them whole.
 _LAYERS = {name_of(op) for op in RULES if is_composite(op) and not op.is_view}
 _LAYERS = {name for name in _LAYERS if not name.endswith("_")} | {"multi_head_attention_forward"}
@@ -97,21 +98,35 @@ class Autograd:
         learning = self._learning
         if func in _NEEDS_GRAPH and not are_transforms_active() and not learning.is_on:
             learning.is_on, learning.grad_modes = True, {self._method: True}
-            raise Retrace
+            raise Restart("a method takes gradients, so any may leave a graph on the state")
         if not self.is_on and (func in _NEEDS_GRAPH or is_differentiating_transform_active()):
-            learning.grad_modes[self._method] = learning.is_on
-            raise Retrace
+            self._restart(learning.is_on, "it needs autograd")
 
-    def notice_error(self, error: Exception) -> None:
-        """A method that writes a parameter in place is one that eager runs under `no_grad`."""
-        modes = self._learning.grad_modes
-        if modes.get(self._method) and "leaf Variable" in str(error):
-            modes[self._method] = False
-            raise Retrace
-        if not self.is_on and "inference tensor" in str(error).lower():
-            # The method left inference mode, and so cannot be traced in it.
-            modes[self._method] = self._learning.is_on
-            raise Retrace
+    def notice_error(self, func: Any, args: Any, kwargs: Any) -> None:
+        """Starts the trace again if this call may have failed for the mode that it ran in."""
+        if not self.is_on and not torch.is_inference_mode_enabled():
+            self._restart(self._learning.is_on, "it leaves inference mode")
+        name = getattr(func, "__name__", "")
+        is_in_place = name in _WRITES or (name.endswith("_") and not name.endswith("__"))
+        targets = pytree.tree_leaves([args[:1] if is_in_place else (), kwargs.get("out")])
+        if self._learning.grad_modes.get(self._method) and torch.is_grad_enabled():
+            gradients, recorder = self._attributes.gradients, self._recorder
+            trained = {
+                recorder.memory_of(real)
+                for real, _ in list(recorder.fakes.values())
+                if id(real) in gradients
+            }
+            if any(
+                x.requires_grad and recorder.memory_of(x) in trained
+                for x in filter(torch.is_tensor, targets)
+            ):
+                self._restart(False, "it writes a parameter, which eager allows only under no_grad")
+
+    def _restart(self, has_gradients: bool, reason: str) -> NoReturn:
+        self._learning.grad_modes[self._method] = has_gradients
+        raise Restart(
+            f"{self._method} is traced with autograd, as {reason}", outdated=Outdated.METHOD
+        )
 
     def is_about_leaf(self, func: Any, args: Any) -> bool:
         """Whether a call has to get a tensor of the model itself, and not its stand-in."""
@@ -174,11 +189,15 @@ class Autograd:
         Returns its result, and whether a gradient could be lost that way.
         """
         recorder = self._recorder
-        steps, merged = self._steps, set(recorder.origins)
+        steps, merged = self._steps, set(recorder.copies.origins)
         result = run()
         if not self.is_on:
             return result, False
-        origins = {m for new in recorder.origins.keys() - merged for m in recorder.origins[new]}
+        origins = {
+            m
+            for new in recorder.copies.origins.keys() - merged
+            for m in recorder.copies.origins[new]
+        }
         with untraced():
             passed = [x for x in pytree.tree_leaves(given) if torch.is_tensor(x)]
             is_passed = torch.is_grad_enabled() and any(x.requires_grad for x in passed)
@@ -193,8 +212,7 @@ class Autograd:
         if not learning.is_on:
             return
         if is_changed and not self.is_on:
-            learning.grad_modes[self._method] = True
-            raise Retrace
+            self._restart(True, "it may leave a graph on the state")
         fakes = self._recorder.fakes
         written = {name: fakes[id(x)][1] for name, x in tensors.items() if id(x) in fakes}
         for name, tensor in {**assigned, **slots}.items():
@@ -207,7 +225,7 @@ class Autograd:
         held = (*written.items(), *assigned.items(), *slots.items())
         if new := {name for name, x in held if x.requires_grad} - learning.attached:
             learning.attached |= new
-            raise Restart
+            raise Restart(f"{min(new)} may have a graph behind it")
 
 
 def _is_traced(tensor: Tensor) -> bool:

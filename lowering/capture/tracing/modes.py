@@ -1,26 +1,32 @@
 """The PyTorch modes that send traced code's calls to the recorder."""
 
+import functools
 import logging
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from contextlib import ExitStack, contextmanager, nullcontext
+from types import FunctionType, MethodType
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from multientry.lowering.capture.branches.running import Running
 from multientry.lowering.capture.model.lines import current_line
+from multientry.lowering.capture.python.errors import refuse
+from multientry.lowering.capture.python.implicit import ImplicitCalls
+from multientry.lowering.capture.python.numbers import public, raw, with_plain_bools
+from multientry.lowering.capture.python.text import blank, leaves_blank
+from multientry.lowering.capture.python.tracer import unwatched
 from multientry.lowering.capture.rules import RULES, arithmetic, control, subscripts
 from multientry.lowering.capture.rules.broadcasts import aligned
 from multientry.lowering.capture.rules.complex_numbers import complex_rule, is_complex
 from multientry.lowering.capture.rules.operators import record
 from multientry.lowering.capture.rules.scans import SCANS
-from multientry.lowering.capture.tensors.recorder import Recorder
-from multientry.lowering.capture.tensors.reshapes import Reshapes
 from multientry.lowering.capture.tracing.autograd import DIFFERENTIATES, Autograd
-from multientry.lowering.capture.tracing.failures import note_if_eager_agrees
-from multientry.lowering.capture.tracing.log import Branch
+from multientry.lowering.capture.tracing.failures import only_in_trace, raise_as_eager
+from multientry.lowering.capture.tracing.subclasses import check_subclass, overriding, refusal
 from multientry.lowering.ir.constants import digest
 from multientry.lowering.ir.writer import constant
 from multientry.lowering.upstream.kernels import positional
@@ -39,25 +45,21 @@ from multientry.lowering.upstream.tracing import (
 from multientry.state.errors import Refusal
 
 aten = torch.ops.aten
-_LEAVES_THE_GRAPH = (Tensor.numpy, Tensor.__array__, Tensor.data_ptr)
+_TO_NUMPY = (Tensor.numpy, Tensor.__array__)
 
 
 @contextmanager
-def tracing(
-    recorder: Recorder, reshapes: Reshapes, autograd: Autograd, assignments: Callable[[], Any]
-) -> Iterator[list[Any]]:
-    """Traces the code inside. Gives the log of its calls, with the numbers passed to each.
-
-    `assignments` gives the attributes assigned so far, which a branch or a loop may not add to.
-    """
-    functions = _Functions(recorder, reshapes, autograd, assignments)
+def tracing(running: Running, autograd: Autograd) -> Iterator[None]:
+    """Traces the code inside."""
+    watcher = ImplicitCalls()
     with (
         _quiet(),
         enable_python_dispatcher(),
-        _Operators(recorder),
-        functions,
+        _Operators(running),
+        _Functions(running, autograd, watcher),
+        watcher.installed(),
     ):
-        yield functions.log
+        yield
 
 
 @contextmanager
@@ -86,73 +88,103 @@ def _swap(arg: Any, swap: Callable[[Tensor], Tensor]) -> Any:
 class _Functions(TorchFunctionMode):
     """Sees each call that the user's code makes into PyTorch."""
 
-    def __init__(
-        self,
-        recorder: Recorder,
-        reshapes: Reshapes,
-        autograd: Autograd,
-        assignments: Callable[[], Any],
-    ) -> None:
+    def __init__(self, running: Running, autograd: Autograd, watcher: ImplicitCalls) -> None:
         super().__init__()
-        self.recorder, self.reshapes, self.assignments = recorder, reshapes, assignments
-        self.autograd = autograd
-        self.log: list[Any] = []
+        self.recorder, self.running = running.recorder, running
+        self.autograd, self.watcher = autograd, watcher
 
+    @unwatched
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         recorder, kwargs = self.recorder, kwargs or {}
-        line = recorder.writer.line = current_line() or recorder.writer.line
+        recorder.writer.line = current_line() or recorder.writer.line
+        if kind := overriding(types):
+            return self._of_subclass(kind, func, types, args, kwargs)
         self.autograd.notice(func)
         if self.autograd.is_about_leaf(func, args):
             return func(*args, **kwargs)
+        if isinstance(func, FunctionType) and not func.__name__.startswith("__"):
+            args, kwargs = with_plain_bools(args, kwargs)
+        args, kwargs = raw((args, kwargs))
         if isinstance(func, HigherOrderOperator):
-            result, is_cut = self.autograd.cuts_graph(
-                lambda: self._control(func, *args, **kwargs), args
-            )
+            run = functools.partial(self._control, func, *args, **kwargs)
+            result, is_cut = self.autograd.cuts_graph(run, args)
             if is_cut:
                 raise Refusal(
                     f"needs gradients through {func.name()}.",
                     "Use a Python if or for, or call it on detached tensors under torch.no_grad().",
                 )
-            return result
+            return public(result)
         if func == Tensor.data.__set__:  # type: ignore[attr-defined]
             return self._repoint(*args)
-        if func is Tensor.__deepcopy__ and isinstance(args[0], FakeTensor):
-            return self._deep_copy(*args)
-        if func in (Tensor.__format__, Tensor.__repr__) and isinstance(args[0], FakeTensor):
-            return f"{FakeTensor.__name__}(...)"
+        if func is Tensor.__deepcopy__:
+            return self._deep_copy(self.autograd.stand_in(args[0]), args[1])
+        if func in (Tensor.__format__, Tensor.__repr__):
+            return "tensor(?)" if leaves_blank() else self._of_data(func, args, kwargs, blank)
+        if func in _TO_NUMPY:
+            return self._to_numpy(func, args, kwargs)
         if func is Tensor.storage_offset and recorder.holds(args[0]):
-            return recorder.symbols.symint(recorder.view_of(args[0]).offset)
-        if func in _LEAVES_THE_GRAPH:
-            raise Refusal(f"calls Tensor.{func.__name__}.", "Stay with operators on tensors.")
+            return public(recorder.symbols.symint(recorder.view_of(args[0]).offset))
+        if func is Tensor.data_ptr:
+            _refuse_leaving(func)
+        return public(self._traced(func, args, kwargs))
+
+    def _traced(self, func: Any, args: Any, kwargs: Any) -> Any:
+        symbols = self.recorder.symbols
         originals: dict[int, Tensor] = {}
         fakes: list[Tensor] = []
 
         def swap(tensor: Tensor) -> Tensor:
+            check_subclass(type(tensor), self.running.attributes.mentioned)
             fakes.append(self.autograd.stand_in(tensor))
             originals[id(fakes[-1])] = tensor
             return fakes[-1]
 
-        recorder.symbols.inside_torch = True
+        calls_back = func in DIFFERENTIATES or any(map(_is_function, (*args, *kwargs.values())))
+        symbols.inside_torch, symbols.has_failed_check = True, False
         try:
-            if func in DIFFERENTIATES:
-                return self.autograd.differentiate(func, args, kwargs)
-            given, named = _swap((args, kwargs), swap)
-            result = self.autograd.call(_call, func, given, named, fakes)
-            result = self.reshapes.watch(func, fakes, result)
+            with self.watcher.calling_back(lambda: _Outside(self)) if calls_back else nullcontext():
+                if func in DIFFERENTIATES:
+                    return self.autograd.differentiate(func, args, kwargs)
+                given, named = _swap((args, kwargs), swap)
+                result = self.autograd.call(_call, func, given, named, fakes)
+            result = self.running.reshapes.watch(func, fakes, result)
         except Exception as error:
-            self.autograd.notice_error(error)
-            if func in DIFFERENTIATES or is_differentiating_transform_active():
-                # The call cannot be repeated in eager without its graph.
-                vars(error)["eager_agrees"] = False
-            else:
-                note_if_eager_agrees(error, recorder, func, args, kwargs)
-            raise
+            self.autograd.notice_error(func, args, kwargs)
+            if calls_back or is_differentiating_transform_active():
+                # The call cannot be repeated in eager, without its graph or with the user's code.
+                raise only_in_trace(error, (args, kwargs)) from None
+            raise_as_eager(error, symbols, func, args, kwargs)
         finally:
-            recorder.symbols.inside_torch = False
-        if isinstance(result, Tensor) or func is Tensor.__setitem__:
-            self.log.append((line, args, kwargs))
+            symbols.inside_torch = False
         # `self.count += 1` assigns what the call returns, which has to be the buffer itself.
         return originals.get(id(result), result)
+
+    def _of_subclass(self, kind: Any, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        try:
+            with self, self.watcher.installed():
+                result = self.running.callee(kind.__torch_function__)(func, types, args, kwargs)
+        except RuntimeError as error:
+            raise refuse(refusal(kind, "passes its type on to results")) from error
+        if result is NotImplemented and (others := tuple(t for t in types if t is not kind)):
+            return self.__torch_function__(func, others, args, kwargs)
+        return result
+
+    def _of_data(self, func: Any, args: Any, kwargs: Any, unknown: Callable[[], Any]) -> Any:
+        """Calls a method that needs a tensor's data, which is known only if it is constant."""
+        data = self.recorder.scalars.known(self.recorder.read(args[0]))
+        if data is None:
+            return unknown()
+        with untraced(), torch.inference_mode(False):
+            return func(data.detach().clone(), *args[1:], **kwargs)
+
+    def _to_numpy(self, func: Any, args: Any, kwargs: Any) -> Any:
+        recorder = self.recorder
+        array = self._of_data(func, args, kwargs, lambda: _refuse_leaving(func))
+        with untraced():
+            recorder.arrays.add(
+                recorder.memory_of(args[0]), torch.from_numpy(array), recorder.writer.line
+            )
+        return array
 
     def _repoint(self, tensor: Tensor, data: Tensor) -> None:
         if isinstance(tensor, FakeTensor):
@@ -171,21 +203,24 @@ class _Functions(TorchFunctionMode):
             raise Refusal("deep-copies two different views of one tensor.", "Use clone() on each.")
         return twin.detach().requires_grad_(tensor.requires_grad)
 
-    def _branch(self, condition: Any, side: bool, run: Callable[..., Any], given: Any) -> Any:
-        start, result = len(self.log), run(*given)
-        self.log[start:] = [Branch(condition, side, self.log[start:])]
-        return result
-
     def _control(self, op: HigherOrderOperator, *args: Any, **_hints: Any) -> Any:
-        before = self.assignments()
-        with self:
+        def edits() -> dict[Any, int]:
+            return {place: id(value) for place, value in self.running.attributes.edits().items()}
+
+        def traced(function: Any) -> Any:
+            def run(*given: Any) -> Any:
+                with _Outside(self), self.watcher.installed():
+                    return raw(self.running.callee(function)(*public(given)))
+
+            return run
+
+        before = edits()
+        args = tuple(traced(arg) if callable(arg) else arg for arg in args)
+        with self if op.name() in SCANS else nullcontext():
             if op.name() == "cond":
-                condition, if_true, if_false, given = args
-                branches = (
-                    lambda: self._branch(condition, True, if_true, given),
-                    lambda: self._branch(condition, False, if_false, given),
-                )
-                result = control.cond(self.recorder, condition, *branches)
+                condition, *branches, given = args
+                sides = (functools.partial(branch, *given) for branch in branches)
+                result = control.cond(self.recorder, condition, *sides)
             elif op.name() == "while_loop":
                 goes_on, step, carried, extra = args
                 result = control.loop(
@@ -200,12 +235,36 @@ class _Functions(TorchFunctionMode):
                 raise Refusal(
                     f"uses {op.name()}.", "Use torch.cond, torch.while_loop or a for loop."
                 )
-        if self.assignments() != before:
+        if edits() != before:
             raise Refusal(
                 f"assigns an attribute inside {op.name()}.",
                 "Return the new value and assign it afterwards, or write it with copy_.",
             )
         return result
+
+
+class _Outside:
+    """Around the user's code that PyTorch calls. It is not always left, if the trace is stopped."""
+
+    def __init__(self, mode: _Functions) -> None:
+        self._mode, self._symbols = mode, mode.recorder.symbols
+        self._was_inside = self._symbols.inside_torch
+
+    def __enter__(self) -> None:
+        self._symbols.inside_torch = False
+        self._mode.__enter__()
+
+    def __exit__(self, *_error: object) -> None:
+        self._symbols.inside_torch = self._was_inside
+        self._mode.__exit__(None, None, None)
+
+
+def _is_function(arg: Any) -> bool:
+    return isinstance(arg, FunctionType | MethodType | functools.partial | torch.nn.Module)
+
+
+def _refuse_leaving(func: Any) -> NoReturn:
+    raise refuse(Refusal(f"calls Tensor.{func.__name__}.", "Stay with operators on tensors."))
 
 
 def _call(func: Any, args: Any, kwargs: Any) -> Any:
@@ -233,26 +292,31 @@ def _call(func: Any, args: Any, kwargs: Any) -> Any:
 class _Operators(TorchDispatchMode):
     """Sees each operator that those calls come down to, and those that rules call in turn."""
 
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, running: Running) -> None:
         super().__init__()
-        self.recorder = recorder
+        self.recorder, self.running = running.recorder, running
 
+    @unwatched
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         recorder, kwargs = self.recorder, kwargs or {}
         if op.namespace in ("prim", "profiler"):
             return op(*args, **kwargs)
         if op in (aten.lift_fresh.default, aten.lift_fresh_copy.default):
             return self._literal(args[0])
-        args, kwargs = _swap((args, kwargs), recorder.fake)
+        for kind in types:
+            check_subclass(kind, ())
+        args, kwargs = _swap(raw((args, kwargs)), recorder.fake)
         with self, without_function_modes():
             if torch.Tag.pointwise in op.tags:
                 args = aligned(recorder, op, args, kwargs.get("out"))
             given = positional(op, args, kwargs)
-            if rule := complex_rule(op) if is_complex(given) else RULES.get(op):
-                result = rule(recorder, *given)
-                if result is not NotImplemented:
-                    return result
-            return record(recorder, op, args, kwargs)
+            rule = complex_rule(op) if is_complex(given) else RULES.get(op)
+            result = rule(recorder, *given) if rule else NotImplemented
+            if result is NotImplemented:
+                result = record(recorder, op, args, kwargs)
+            if torch.Tag.pointwise in op.tags or op is aten._to_copy.default:
+                self.running.reshapes.pass_on(list(filter(recorder.holds, given)), result)
+            return result
 
     def _literal(self, tensor: Tensor) -> Tensor:
         if isinstance(tensor, FakeTensor):
@@ -260,4 +324,9 @@ class _Operators(TorchDispatchMode):
         with untraced():
             value = constant(tensor.clone(memory_format=torch.contiguous_format))
             key = (constant, value.dtype, value.shape, digest(value))
-        return self.recorder.tensor(self.recorder.writer.once(key, lambda: value))
+            is_of_array = not tensor.untyped_storage().resizable()
+        recorder = self.recorder
+        result = recorder.tensor(recorder.writer.once(key, lambda: value))
+        if is_of_array:
+            recorder.arrays.add(recorder.memory_of(result), tensor, current_line())
+        return result

@@ -3,7 +3,7 @@
 import networkx
 
 from multientry.lowering.capture.forms.assignments import Assignments
-from multientry.lowering.capture.forms.subject import TraceInputs
+from multientry.lowering.capture.forms.inputs import TraceInputs
 from multientry.lowering.capture.tracing.method import CapturedMethod
 from multientry.lowering.ir.graph import Value
 from multientry.state.errors import Refusal
@@ -12,7 +12,7 @@ _Facts = list[tuple[TraceInputs, Assignments]]
 
 
 def check_assignments(captured: list[CapturedMethod], untied: list[tuple[Value, ...]]) -> None:
-    facts = [(m.subject, e.assignments) for m in captured for e in m.endings]
+    facts = [(m.given, e.assignments) for m in captured for e in m.endings]
     moves = networkx.Graph([move for _, assignments in facts for move in assignments.moves])
     _check_sharing(facts, moves, untied)
     _check_strides(facts, moves)
@@ -21,13 +21,13 @@ def check_assignments(captured: list[CapturedMethod], untied: list[tuple[Value, 
 def _check_sharing(facts: _Facts, moves: networkx.Graph, untied: list[tuple[Value, ...]]) -> None:
     """Refuses a write in place to memory that eager may share and the file does not."""
     groups = untied + [group for _, assignments in facts for group in assignments.sharing]
-    groups += [(source,) for subject, _ in facts[:1] for source in subject.model.sources.entangled]
+    groups += [(source,) for given, _ in facts[:1] for source in given.model.sources.entangled]
     shared: dict[Value, tuple[Value, ...]] = {}
     for group in groups:
         moves.add_nodes_from(group)
         for source in group:
             shared |= dict.fromkeys(networkx.node_connected_component(moves, source), group)
-    for subject, assignments in facts:
+    for given, assignments in facts:
         for source, line in assignments.in_place.items():
             if source in shared:
                 names = [other.names[0] for other in shared[source] if other.names]
@@ -36,7 +36,7 @@ def _check_sharing(facts: _Facts, moves: networkx.Graph, untied: list[tuple[Valu
                     f"writes {source.names[0]} in place, but in eager {sharers} can share memory "
                     "in a way that a file cannot follow.",
                     "Give each buffer its own memory with .clone(), where it is made or assigned.",
-                    method=subject.method.name,
+                    method=given.method.name,
                     line=line,
                 )
 
@@ -44,7 +44,7 @@ def _check_sharing(facts: _Facts, moves: networkx.Graph, untied: list[tuple[Valu
 def _check_strides(facts: _Facts, moves: networkx.Graph) -> None:
     """Refuses code whose result depends on strides that an assignment changes in eager."""
     restrided = {source for _, assignments in facts for source in assignments.restrided}
-    for subject, assignments in facts:
+    for given, assignments in facts:
         for source, line in assignments.reshaped.items():
             moves.add_node(source)
             if restrided & networkx.node_connected_component(moves, source):
@@ -52,6 +52,6 @@ def _check_strides(facts: _Facts, moves: networkx.Graph) -> None:
                     f"reshapes {source.names[0]} and then writes in place. In eager that is a "
                     "view or a copy, as the strides last assigned to it decide.",
                     "Assign it a tensor that is .contiguous(), or reshape a .clone().",
-                    method=subject.method.name,
+                    method=given.method.name,
                     line=line,
                 )

@@ -1,0 +1,98 @@
+"""All that the traces so far have shown of a model.
+
+A trace assumes the simplest thing wherever this record is silent. Code that finds an assumption
+wrong adds to the record and raises `Restart`, and `tracing/driver.py` traces again. The record only
+grows, so the restarts come to an end.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any, NoReturn
+
+from attrs import Factory, define
+
+from multientry.lowering.capture.model.interrupts import Outdated, Restart
+from multientry.lowering.ir.graph import Value
+
+
+@define
+class Learning:
+    """A method is traced without autograd until it turns out to need it.
+
+    `is_on` says that some method calls `backward` or `autograd.grad`. `grad_modes` has each method
+    that needs autograd, with the gradient mode that it starts in. `attached` names the state that
+    a call may leave with a graph behind it.
+    """
+
+    is_on: bool = False
+    grad_modes: dict[str, bool] = Factory(dict)
+    attached: set[str] = Factory(set)
+
+
+@define
+class OfMethod:
+    """What is known of one method. Its number arguments go by their position among the leaves."""
+
+    # Whether Python needs numbers that lie in the model's weights.
+    reads_weights: bool = False
+    # Whether a branch on a dynamic size cuts its range in pieces, each with code of its own.
+    splits_sizes: bool = True
+    # The arguments that keep the example's value, and the line that needs it.
+    fixed: dict[int, str] = Factory(dict)
+    # Those that were fixed without proof that it is needed. Each is tried free in its turn.
+    suspects: list[int] = Factory(list)
+    on_trial: tuple[int, str] | None = None
+    tried: set[int] = Factory(set)
+    # The error for which paths were last left apart. It is the true cause if they are too many.
+    cause: Exception | None = None
+
+
+@define
+class Knowledge:
+    # The names of tensors that shared memory at first, and are assigned apart.
+    untied: list[tuple[str, ...]] = Factory(list)
+    # The names of tensors that the code compares with each other by `is`.
+    compared: set[frozenset[str]] = Factory(set)
+    # The functions that Python calls on its own, such as properties, by id.
+    implicit: dict[int, Any] = Factory(dict)
+    # Whether code without source needs real bools and unmerged tensors.
+    is_plain: bool = False
+    learning: Learning = Factory(Learning)
+    methods: dict[str, OfMethod] = Factory(lambda: defaultdict(OfMethod))
+    # The regions whose paths are merged.
+    merged: set[Any] = Factory(set)
+    # The regions that cannot be merged, and all else that made a copy which the code could tell.
+    given_up: set[Any] = Factory(set)
+    # What each cached function gave for each key, while it is taken to be a mere memo.
+    memos: dict[Any, Any] = Factory(dict)
+
+    # The sources that a method writes, or that the user declared as state.
+    written: set[Value] = Factory(set)
+    # The names of the tensors that a method replaces by one like it.
+    assigned: set[str] = Factory(set)
+    # The places whose value changes by more than a tensor's contents, and their names.
+    variables: dict[Any, str] = Factory(dict)
+    # The tensors in those that are not the same constant in every form.
+    varying: set[str] = Factory(set)
+    # The numbers in those that have a form for each value, and those with too many values for it.
+    pinned: set[str] = Factory(set)
+    never_pinned: set[str] = Factory(set)
+    are_bools_pinned: bool = True
+    # By name: the greatest value of each size of state, and the containers that never stop growing.
+    capacities: dict[str, int] = Factory(dict)
+    are_capacities_proved: bool = False
+    endless: set[str] = Factory(set)
+    # By name: whether a long list is kept as one tensor, once that has been tried.
+    is_stacked: dict[str, bool] = Factory(dict)
+
+    def forget_objects(self) -> None:
+        """Drops what refers to the objects that one walk over the model found."""
+        self.written.clear()
+        self.variables.clear()
+        self.is_stacked.clear()
+        self.memos.clear()
+
+    def give_up(self, choices: Iterable[Any], reason: str, line: str = "") -> NoReturn:
+        self.given_up.update(choices)
+        self.merged -= self.given_up
+        raise Restart(reason, line, Outdated.METHOD)
