@@ -154,7 +154,7 @@ class Builder:
         *,
         quantize: Literal["int8", "int4"] | None = None,
         calibration: Iterable[Sequence[Any]] | None = None,
-        verify: bool = False,
+        verify: bool = True,
     ) -> Program:
         """Lowers every method into one program, and audits it.
 

@@ -79,12 +79,13 @@ def export(
     calibration: Annotated[
         Path | None, Option(help="A file of typical text, to quantise a model with less loss.")
     ] = None,
+    verify: Annotated[bool, Option(help="Compare the new program with eager PyTorch.")] = True,
 ) -> None:
     """Export a transformers model, or a builder's methods, to one program."""
     _check_output(output, source=Path(target.rpartition(":")[0]))
     from multientry import exporting
 
-    options = {"backend": backend, "state": state, "quantize": quantize}
+    options = {"backend": backend, "state": state, "quantize": quantize, "verify": verify}
     given: dict[str, Any] = {
         "max_length": max_length,
         "chunk": chunk,
@@ -93,17 +94,18 @@ def export(
     }
     given["cache"] = cache
     model_options = {name: value for name, value in given.items() if value}
-    if exporting.names_a_model(target):
-        if not exporting.export_model(target, output, options, model_options):
+    is_model = exporting.names_a_model(target)
+    if model_options and not is_model:
+        flag = next(iter(model_options)).replace("_", "-")
+        raise Error(f"--{flag} is for a transformers model.", f"Set it in the code of {target}.")
+    with _showing_a_mismatch():
+        if not is_model:
+            exporting.export_builder(target, output, options)
+        elif not exporting.export_model(target, output, options, model_options):
             raise _CheckFailed(
                 f"{output} differs from eager PyTorch, so do not use it.",
                 "This is a bug in multientry. Please report it, with the model's name.",
             )
-    elif model_options:
-        flag = next(iter(model_options)).replace("_", "-")
-        raise Error(f"--{flag} is for a transformers model.", f"Set it in the code of {target}.")
-    else:
-        exporting.export_builder(target, output, options)
 
 
 @app.command()
@@ -137,12 +139,8 @@ def verify(target: Target, program: Program) -> None:
     from multientry import verification
     from multientry.targets import find_builder
 
-    try:
-        report = verification.verify(find_builder(target), program)
-    except verification.Mismatch as mismatch:
-        _say(str(mismatch))
-        raise _CheckFailed(mismatch.summary) from mismatch
-    _say(str(report))
+    with _showing_a_mismatch():
+        _say(str(verification.verify(find_builder(target), program)))
 
 
 @app.command()
@@ -227,6 +225,18 @@ def _check_output(output: Path, source: Path) -> None:
         raise Error(f"Cannot write {output}: there is no folder {output.parent}.", "Make it first.")
     if output.exists() and source.exists() and output.samefile(source):
         raise Error(f"Cannot write {output}: it is this command's input.", "Name another file.")
+
+
+@contextmanager
+def _showing_a_mismatch() -> Iterator[None]:
+    try:
+        yield
+    except Error as error:
+        # Its module takes seconds to import, which a quick refusal must not wait for.
+        if type(error).__name__ != "Mismatch":
+            raise
+        _say(str(error))
+        raise _CheckFailed(error.summary) from error  # type: ignore[attr-defined]
 
 
 @contextmanager

@@ -5,9 +5,12 @@ import os
 import shlex
 import time
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from multientry.notes import Note
 from multientry.state.errors import Error
 from multientry.state.files import open_regular
 from multientry.terminal import bytes_text, printable
@@ -24,7 +27,8 @@ def export_builder(target: str, output: Path, options: dict[str, Any]) -> None:
 
     builder = find_builder(target)
     start = time.perf_counter()
-    program = builder.export(**options)
+    with _saying_notes():
+        program = builder.export(**options)
     program.save(output)
     show_costs(program.costs)
     _say_written(output, start)
@@ -37,17 +41,13 @@ def export_model(
     from multientry.lowering.ir.options import Options
 
     # Bad options are refused before the model takes minutes to load.
-    Options(**options)
+    Options(options["backend"], options["state"], options["quantize"])
     calibration = _calibration_text(model_options.pop("calibration", None), options["quantize"])
-    from multientry.notes import Note
     from multientry.recipes.commands.export import export_pretrained
 
     start = time.perf_counter()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", Note)
+    with _saying_notes():
         done = export_pretrained(source, output, model_options, options, calibration, _say_stage)
-    for note in dict.fromkeys(str(each.message) for each in caught if each.category is Note):
-        _say(f"Note: {' '.join(note.split())}")
     _say_written(output, start)
     for path in done.beside:
         _say(f"Wrote {path}.")
@@ -72,6 +72,15 @@ def export_model(
             runner = "MultimodalRunner" if done.recipe == "vision_language" else "LLM runner"
             _say(f"In an app, give it and {done.beside[0].name} to ExecuTorch's {runner}.")
     return True
+
+
+@contextmanager
+def _saying_notes() -> Iterator[None]:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", Note)
+        yield
+    for note in dict.fromkeys(str(each.message) for each in caught if each.category is Note):
+        _say(f"Note: {' '.join(note.split())}")
 
 
 def _calibration_text(path: Path | None, quantize: str | None) -> str | None:

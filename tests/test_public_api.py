@@ -43,7 +43,7 @@ PROMISED = {
         "constant": "(self, name, value)",
         "export": (
             "(self, backend='xnnpack', state='shared', *, quantize=None, calibration=None, "
-            "verify=False)"
+            "verify=True)"
         ),
         "method": "(self, fn=None, *, example=(), dynamic_shapes=None, name=None)",
         "reset": "(self, name='reset', only=None)",

@@ -117,6 +117,7 @@ def verify(
         except Diverged as failure:
             shortest = replay.shortest(failure)
     # The search exports the model, which it can do only now that the model is as it was.
+    tolerance = replay.tolerance
     del replay, eager
     # A file does not record how its partitioners were configured.
     backend = manifest.backend if manifest.backend in OUR_BACKENDS else "portable"

@@ -3,6 +3,7 @@
 import itertools
 import re
 import time
+import weakref
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
@@ -29,8 +30,8 @@ _SEARCHED = 100
 _SHORTENING_SECONDS = 10
 # Eager takes up to this many times as long with noise.
 _NOISE_SLOWDOWN = 50
-# A larger buffer is not searched for a new NaN, which would take longer than most calls.
-_SEARCHED_ELEMENTS = 2**16
+# To read a buffer of more elements takes longer than most calls. It is not searched for a new NaN.
+_LARGE = 2**16
 # A file refuses a call because eager raises an error, or at a limit of its own such as
 # `max_length`. These are the checks that stand for an error.
 _AS_EAGER_WOULD = re.compile(r"call: \w*(Error|Exception)\b|out of range|sizes.* not fit")
@@ -55,10 +56,12 @@ class Replay:
         self.program, self.eager, self.tolerance, self.watcher = program, eager, tolerance, watcher
         self._signatures = {m.name: m.signature for m in program.manifest.methods}
         self._binders = {name: binder(name, each) for name, each in self._signatures.items()}
+        self._writes = {m.name: m.writes for m in program.manifest.methods}
+        self._seen: dict[str, tuple[weakref.ref[torch.Tensor], int]] = {}
         self._calls: list[Call] = []
         self._rounding = Rounding(eager, self._noisy_outcome, tolerance.noise_bits)
         self._nans = 0
-        self._is_in_step = False
+        self._is_in_step = self._has_met_rounding = False
         self.compared: Counter[str] = Counter()
         self.rejected: Counter[str] = Counter()
         self.refused: Counter[str] = Counter()
@@ -114,9 +117,8 @@ class Replay:
             self.eager.return_to(before)
             return self._drop(self.refused, call, error.cause)
         self._calls.append(call)
-        self._compare(
-            self._state() | self._returned(call, result, arguments), state | returned, stray
-        )
+        actual = self._state() | self._returned(call, result, arguments)
+        self._compare(actual, self._worth_comparing(state, call.method) | returned, stray)
         self._nans = nans
         self.compared[call.method] += 1
         return True
@@ -125,10 +127,14 @@ class Replay:
         """The shortest failing sequence found among the subsequences of this one."""
         whole, size = failure.calls, len(failure.calls) // 2
         deadline = time.thread_time() + _SHORTENING_SECONDS
+        if not self._has_met_rounding:
+            # Noise has not explained this difference, and trying it on each candidate takes long.
+            self.tolerance = evolve(self.tolerance, noise_bits=0)
 
         def first(candidates: Iterable[Sequence[Call]]) -> Diverged | None:
             in_time = itertools.takewhile(lambda _: time.thread_time() < deadline, candidates)
-            return next(filter(None, map(self.failure_of, in_time)), None)
+            failures = filter(None, map(self.failure_of, in_time))
+            return next((each for each in failures if self._is_like(each, failure)), None)
 
         while size:
             calls = failure.calls
@@ -147,6 +153,24 @@ class Replay:
         except Diverged as failure:
             return failure
         return None
+
+    def _worth_comparing(self, state: Outcome, method: str) -> Outcome:
+        """All but the large buffers that neither side has written since they were last compared."""
+        large = {w: x for w, x in state.items() if torch.is_tensor(x) and x.numel() > _LARGE}
+        written = {_BUFFER + name for name in self._writes[method]}
+        seen, self._seen = self._seen, {w: (weakref.ref(x), x._version) for w, x in large.items()}
+
+        def is_untouched(where: str) -> bool:
+            if where in written or where not in seen or where not in large:
+                return False
+            return seen[where][0]() is large[where] and seen[where][1] == large[where]._version
+
+        return {where: value for where, value in state.items() if not is_untouched(where)}
+
+    def _is_like(self, candidate: Diverged, failure: Diverged) -> bool:
+        """With no noise to tell, a difference in another place may be only rounding."""
+        places = {difference.where for difference in failure.found}
+        return bool(self.tolerance.noise_bits) or any(d.where in places for d in candidate.found)
 
     def _drop(self, counts: Counter[str], call: Call, reason: str) -> bool:
         counts[call.method] += 1
@@ -200,7 +224,10 @@ class Replay:
     def _is_rounding(
         self, found: Sequence[Difference], expected: Outcome, calls: Sequence[Call]
     ) -> bool:
-        return bool(self.tolerance.noise_bits) and self._rounding.explains(found, expected, calls)
+        if not (self.tolerance.noise_bits and self._rounding.explains(found, expected, calls)):
+            return False
+        self._has_met_rounding = True
+        return True
 
     def _noisy_outcome(self, call: Call, noise: Context) -> Outcome:
         observer = partial(self.watcher.watching, call.method, _NOISE_SLOWDOWN)
@@ -239,7 +266,7 @@ def _nans(tree: Any) -> int:
     for leaf in flatten(tree):
         if isinstance(leaf, float):
             count += leaf != leaf
-        elif isinstance(leaf, torch.Tensor) and leaf.numel() <= _SEARCHED_ELEMENTS:
+        elif isinstance(leaf, torch.Tensor) and leaf.numel() <= _LARGE:
             count += int(torch.count_nonzero(leaf != leaf))
     return count
 

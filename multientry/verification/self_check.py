@@ -72,7 +72,7 @@ class SelfCheck:
             except Diverged as first:
                 failure = replay.shortest(first)
         if failure:
-            finding = locate(declarations, self._options, running, tolerance, failure)
+            finding = locate(declarations, self._options, running, replay.tolerance, failure)
             method = failure.calls[-1].method if failure.calls else ""
             line = finding.line or _definition(declarations, method)
             finding = evolve(finding, line=line)

@@ -79,7 +79,7 @@ def test_a_case_matches_eager_on_aarch64(client, case, backend, tmp_path):
     for name, example in case.examples().items():
         shapes = case.dynamic_shapes.get(name)
         builder.method(getattr(model, name), example=example, dynamic_shapes=shapes)
-    builder.export(backend).save(path)
+    builder.export(backend, verify=False).save(path)
     manifest = read_manifest(path)
     signatures = {method.name: method.signature for method in manifest.methods}
 

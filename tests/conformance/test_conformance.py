@@ -41,7 +41,7 @@ def test_a_case_matches_eager(case, backend, state, tmp_path):
     for name, example in case.examples().items():
         shapes = case.dynamic_shapes.get(name)
         builder.method(getattr(model, name), example=example, dynamic_shapes=shapes)
-    builder.export(backend, state).save(tmp_path / "case.pte")
+    builder.export(backend, state, verify=False).save(tmp_path / "case.pte")
     session = multientry.load(tmp_path / "case.pte")
     for name, *args in case.script:
         ours, theirs = fresh(args), fresh(args)

@@ -12,7 +12,7 @@ CAPACITY = 32
 
 def exported(model, folder, max_length=CAPACITY, chunk=8, llm_runner=False, **options):
     builder = recipes.causal_lm(model, max_length, chunk=chunk, llm_runner=llm_runner, **options)
-    builder.export().save(folder / "model.pte")
+    builder.export(verify=False).save(folder / "model.pte")
     return multientry.load(folder / "model.pte")
 
 

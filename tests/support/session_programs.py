@@ -16,7 +16,7 @@ def rand(*shape, seed=0):
 
 
 def saved(builder, path, *options, **keywords):
-    builder.export(*options, **keywords).save(path)
+    builder.export(*options, **keywords, verify=False).save(path)
     return path
 
 

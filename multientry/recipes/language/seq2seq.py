@@ -200,7 +200,7 @@ def _shortest_sound(model: Any, inputs: torch.Tensor) -> int:
     trial = Builder(encoder)
     trial.method(lambda s, x: s(x)[0], name="encode", **_from_length(inputs, shortest))
     try:
-        trial.export()
+        trial.export(verify=False)
     except Error as error:
         note(
             f"encode will take only a length of {longest}, as the encoder cannot be exported for "
