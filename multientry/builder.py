@@ -19,6 +19,7 @@ from multientry.lowering.capture.model.declarations import (
     MethodDeclaration,
     ResetDeclaration,
 )
+from multientry.lowering.capture.model.script.modules import entry_point
 from multientry.lowering.capture.model.trees import map_leaves
 from multientry.lowering.ir.options import Options
 from multientry.lowering.pipeline import lower
@@ -126,6 +127,8 @@ class Builder:
         if not callable(fn):
             raise Error(f"method got {fn!r}.", "Pass a function, or a method of the model.")
         function = fn.forward if isinstance(fn, nn.Module) else fn
+        if isinstance(function, torch.ScriptMethod):
+            function = entry_point(function, self._declarations.model)
         if name is None:
             name = getattr(function, "__name__", "<lambda>")
         if not isinstance(example, tuple | list):
@@ -174,8 +177,8 @@ class Builder:
                 self_check.check(program)
         return program
 
-    def _add(self, entry_point: EntryPoint) -> None:
-        self._declare(entry_points=(*self._declarations.entry_points, entry_point))
+    def _add(self, entry: EntryPoint) -> None:
+        self._declare(entry_points=(*self._declarations.entry_points, entry))
 
     def _declare(self, **changes: Any) -> None:
         self._declarations = attrs.evolve(self._declarations, **changes)

@@ -18,6 +18,10 @@ class Item:
 
     A tensor is the start of `buffer`, and each of its sizes is fixed or names the hidden buffer
     that holds it. A number is the one element of `buffer`. A literal follows from the form alone.
+
+    The item exists only `when` each of these buffers holds its code. With `rows`, it stands for that
+    many, each of which has its position or its element of `keys` in place of the `*` in the name.
+    `row` says which row of the buffer holds an item, and is itself a buffer for an item with `rows`.
     """
 
     name: str
@@ -25,6 +29,14 @@ class Item:
     buffer: str = ""
     shape: tuple[int | str, ...] = ()
     value: bool | int | float | str | None = None
+    when: tuple[tuple[str, int], ...] = ()
+    rows: int | str | None = None
+    keys: str = ""
+    row: int | str | None = None
+
+    def buffers(self) -> list[str]:
+        parts = (self.buffer, *self.shape, *dict(self.when), self.rows, self.keys, self.row)
+        return [part for part in parts if isinstance(part, str) and part]
 
 
 @frozen

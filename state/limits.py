@@ -20,6 +20,13 @@ SIZE_RANGES = 8
 FORMS = 256
 # and for each path through the branches on run-time values that cannot be merged.
 PATHS = 128
+# Past these, values of several kinds and containers of several lengths are merged as data.
+FEW_FORMS = 32
+FEW_PATHS = 16
+# All the runs of code that one export spends on further paths and forms.
+RUNS = 1_000
+# A loop of a fixed count is unrolled up to this many turns.
+UNROLLED_TURNS = 32
 # A call returns the leaves of every option of a choice, so each option makes all calls slower.
 CHOICES = 64
 

@@ -82,9 +82,23 @@ class GroupSpec:
     A result that is None on some paths is "optional": a bool that says it is present, and a value.
     One that differs in another way is a "choice": an int that says which option holds, and then all
     the options. The leaves of what is absent travel too, and mean nothing.
+
+    A list of "numbers" or of "tensors" whose length varies is one tensor, with a row for each item.
+    A list of tuples is "zipped" from such lists, and a "mapping" has those of its keys and values.
     """
 
-    type: Literal["tuple", "list", "dict", "namedtuple", "optional", "choice"]
+    type: Literal[
+        "tuple",
+        "list",
+        "dict",
+        "namedtuple",
+        "optional",
+        "choice",
+        "numbers",
+        "tensors",
+        "zipped",
+        "mapping",
+    ]
     items: "tuple[TensorSpec | NumberSpec | LiteralSpec | GroupSpec, ...]"
     keys: tuple[str | int, ...] = ()
     kind: Literal["group"] = "group"
@@ -92,7 +106,7 @@ class GroupSpec:
     def steps(self) -> list[str]:
         """How Python reaches each item."""
         keys = self.keys or range(len(self.items))
-        by_index = self.type in ("tuple", "list", "dict")
+        by_index = self.type not in ("namedtuple", "optional", "choice")
         return [f"[{key!r}]" if by_index else f".{key}" for key in keys]
 
 

@@ -196,7 +196,10 @@ def _assert(node: Node, condition: Any) -> None:
 def _passes(given: Sequence[Any], received: Sequence[Value]) -> None:
     _require(len(given) == len(received), "{} values must be passed on", len(received))
     for value, receiver in zip(given, received, strict=True):
-        _same_type(value, receiver)
+        # A size that a branch or a loop decides is a symbol of its own.
+        sizes = zip(value.shape, receiver.shape, strict=False)
+        shape = [own if isinstance(size, sympy.Symbol) else size for own, size in sizes]
+        _has_type(value, receiver.dtype, (*shape, *receiver.shape[len(shape) :]))
 
 
 def _cond(node: Node, condition: Any) -> None:

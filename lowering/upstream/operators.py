@@ -1,5 +1,7 @@
 """PyTorch's operators as objects: their schemas and their decompositions."""
 
+import functools
+import inspect
 from typing import Any
 
 import torch
@@ -49,3 +51,18 @@ def call_python_kernel(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
 def tensor_of_traced(data: Any, dtype: torch.dtype | None) -> torch.Tensor:
     """`torch.tensor` would ask each symbolic number and fake tensor in `data` for its value."""
     return torch._refs.tensor(data, dtype=dtype)
+
+
+def python_kernel(op: OpOverload) -> Any:
+    """The body of a custom operator, if it was written in Python for a CPU."""
+    if (definition := torch._library.custom_ops.OPDEFS.get(op.name())) is not None:
+        return definition._init_fn if "cpu" not in definition._backend_fns else _body(definition)
+    for key in ("CPU", "CompositeExplicitAutograd"):
+        if f"{op.name().replace('::', '/')}/{key}" in torch.library._impls:
+            return functools.partial(op._op_dk, getattr(torch.DispatchKey, key))
+    return None
+
+
+def _body(definition: Any) -> Any:
+    wrapper = inspect.unwrap(definition._backend_fns["cpu"])
+    return inspect.getclosurevars(wrapper).nonlocals.get("fn")

@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from multientry.inspection.report import Report, delegated_share
-from multientry.sessions.notation import item_buffers, item_text, items_with_forms
+from multientry.sessions.notation import item_text, items_with_forms
 from multientry.state.manifest import RESERVED_PREFIX, Manifest
 from multientry.state.reports import Cost
 from multientry.terminal import bytes_text, printable
@@ -87,7 +87,7 @@ def _show_state(console: Console, facts: Facts) -> None:
 
 def _show_python_state(console: Console, manifest: Manifest) -> None:
     rows = [
-        (item.name, item_text(item, manifest), forms, _names(item_buffers(item)))
+        (item.name, item_text(item, manifest), forms, _names(item.buffers()))
         for item, forms in items_with_forms(manifest)
     ]
     if rows:

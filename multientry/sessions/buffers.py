@@ -71,7 +71,28 @@ class Buffers(Mapping[str, Any]):
 
     def _items(self) -> dict[str, Item]:
         forms = self._forms
-        return forms[int(self._views[FORM])] if len(forms) > 1 else next(iter(forms.values()))
+        form = forms[int(self._views[FORM])] if len(forms) > 1 else next(iter(forms.values()))
+        if not self._has_data:
+            return self._by_name[id(form)]
+        held = (item for item in form if all(self._number(tag) == code for tag, code in item.when))
+        return {each.name: each for item in held for each in self._rows_of(item)}
+
+    def _rows_of(self, item: Item) -> Iterator[Item]:
+        if item.rows is None:
+            yield item if item.row is None else evolve(item, row=self._number(item.row))
+            return
+        count = self._number(item.rows)
+        labels = self._views[item.keys][:count].tolist() if item.keys else range(count)
+        rows = self._views[item.row][:count].tolist() if isinstance(item.row, str) else range(count)
+        for label, row in zip(labels, rows, strict=True):
+            yield evolve(item, name=item.name.replace("*", str(label)), rows=None, row=row)
+
+    def _number(self, number: int | str) -> int:
+        return number if isinstance(number, int) else int(self._views[number])
+
+    def _view_of(self, item: Item) -> Tensor:
+        view = self._views[item.buffer]
+        return view[item.row] if isinstance(item.row, int) else view
 
     def _item(self, name: str) -> Item:
         if name not in (items := self._items()):
@@ -82,10 +103,10 @@ class Buffers(Mapping[str, Any]):
     def _value(self, item: Item) -> Any:
         if item.kind == "literal":
             return item.value
-        view = self._views[item.buffer]
+        view = self._view_of(item)
         if item.kind != "tensor":
             return view.item()
-        sizes = (size if isinstance(size, int) else int(self._views[size]) for size in item.shape)
+        sizes = map(self._number, item.shape)
         return view[tuple(map(slice, sizes))] if item.shape else view
 
     def _set_tensor(self, name: str, view: Tensor, value: Any) -> None:
@@ -112,15 +133,23 @@ class Buffers(Mapping[str, Any]):
                 f"The value for {item.name} is {value_text(value)}.",
                 f"Assign a Python {item.kind}.",
             )
-        if item.buffer.rstrip("'") != item.name and value != self._value(item):
+        is_own = item.row is not None or item.when or item.buffer.rstrip("'") == item.name
+        if not is_own and value != self._value(item):
             raise Error(f"{item.name} always equals {item.buffer}.", _BY_A_METHOD)
-        self._views[item.buffer].fill_(value)
+        self._view_of(item).fill_(value)
 
     def _set_literal(self, item: Item, value: Any) -> None:
         """The file has code for each form, so another literal needs a form that has it."""
         is_literal = value is None or isinstance(value, int | float | str)
-        wanted = self._items() | {item.name: evolve(item, value=value)}
-        number = next((n for n, form in self._forms.items() if is_literal and form == wanted), None)
+        now = (
+            self._forms[int(self._views[FORM])]
+            if len(self._forms) > 1
+            else self._forms[next(iter(self._forms))]
+        )
+        wanted = {evolve(own, value=value) if is_literal and own == item else own for own in now}
+        number = next(
+            (n for n, form in self._forms.items() if is_literal and {*form} == wanted), None
+        )
         if number is None:
             cause = (
                 f"{item.name} is {item.value!r}, and the file has no code for {value_text(value)}."
@@ -130,11 +159,19 @@ class Buffers(Mapping[str, Any]):
             self._views[FORM].fill_(number)
 
     @functools.cached_property
-    def _forms(self) -> dict[int, dict[str, Item]]:
+    def _forms(self) -> dict[int, tuple[Item, ...]]:
         hidden = set(self._python.buffers)
-        plain = {name: Item(name, "tensor", name) for name in self._views if name not in hidden}
-        forms = self._python.forms or (Form(0, ()),)
-        return {form.number: plain | {item.name: item for item in form.items} for form in forms}
+        plain = [Item(name, "tensor", name) for name in self._views if name not in hidden]
+        return {form.number: (*plain, *form.items) for form in self._python.forms or (Form(0, ()),)}
+
+    @functools.cached_property
+    def _by_name(self) -> dict[int, dict[str, Item]]:
+        return {id(form): {item.name: item for item in form} for form in self._forms.values()}
+
+    @functools.cached_property
+    def _has_data(self) -> bool:
+        items = (item for form in self._python.forms for item in form.items)
+        return any(item.when or (item.rows, item.row) != (None, None) for item in items)
 
     @functools.cached_property
     def _views(self) -> dict[str, Tensor]:

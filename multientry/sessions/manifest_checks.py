@@ -72,7 +72,7 @@ def _check_buffer(buffer: Buffer, blocks: tuple[Block, ...]) -> None:
 def _check_python_state(manifest: Manifest, buffers: set[str]) -> None:
     items = [item for form in manifest.python.forms for item in form.items]
     named = {item.buffer for item in items if item.kind != "literal"}
-    named |= {size for item in items for size in item.shape if isinstance(size, str)}
+    named |= {name for item in items for name in item.buffers()}
     _require(buffers >= named.union(manifest.python.buffers), "its Python state lacks a buffer")
     for buffer in manifest.buffers:
         is_number = not buffer.shape and manifest.blocks[buffer.block].dtype == "int64"
@@ -106,7 +106,7 @@ def _check_spec(spec: Spec, depth: int) -> None:
     elif isinstance(spec, NumberSpec):
         _require(not isinstance(spec.fixed, int) or abs(spec.fixed) <= 2**63, "an int is too large")
     elif isinstance(spec, GroupSpec):
-        keyed = spec.type not in ("tuple", "list")
+        keyed = spec.type in ("dict", "namedtuple", "optional", "choice")
         fits = len(_distinct(spec.keys)) == (len(spec.items) if keyed else 0)
         _require(fits, f"the keys of a {spec.type} do not fit its items")
         is_union = spec.type in ("optional", "choice")

@@ -80,14 +80,11 @@ def item_text(item: Item, manifest: Manifest) -> str:
     if item.kind != "tensor":
         return repr(item.value) if item.kind == "literal" else item.kind
     buffer = next(buffer for buffer in manifest.buffers if buffer.name == item.buffer)
-    pairs = itertools.zip_longest(item.shape, buffer.shape[: len(item.shape)], fillvalue="")
+    pairs = itertools.zip_longest(
+        item.shape, buffer.shape[len(buffer.shape) - len(item.shape) :], fillvalue=""
+    )
     sizes = (str(size) if isinstance(size, int) else f"0..{most}" for size, most in pairs)
     return f"{manifest.blocks[buffer.block].dtype}[{', '.join(sizes)}]"
-
-
-def item_buffers(item: Item) -> list[str]:
-    """The buffer that holds an item, and then those that hold its sizes."""
-    return [name for name in (item.buffer, *item.shape) if name and isinstance(name, str)]
 
 
 def items_with_forms(manifest: Manifest) -> list[tuple[Item, str]]:

@@ -9,6 +9,12 @@ from typing import Any, ClassVar
 from multientry.state.signature import GroupSpec, Leaf, LiteralSpec, Spec
 
 Assemble = Callable[[Sequence[Any]], Any]
+_LISTS: dict[str, Callable[..., Any]] = {
+    "numbers": lambda rows: rows.tolist(),
+    "tensors": list,
+    "zipped": lambda *parts: list(zip(*parts, strict=True)),
+    "mapping": lambda keys, values: dict(zip(keys, values, strict=True)),
+}
 
 
 def assembler(
@@ -30,6 +36,8 @@ def _assembler(spec: Spec, travels: Callable[[Leaf], bool], indices: Iterator[in
     if spec.type == "choice":
         which, *options = items
         return lambda values: options[which(values)](values)
+    if spec.type in _LISTS:
+        return lambda values: _LISTS[spec.type](*(item(values) for item in items))
     if spec.type == "list":
         return lambda values: [item(values) for item in items]
     make: Any = _named_tuple(keys)._make if spec.type == "namedtuple" else tuple

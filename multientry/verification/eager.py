@@ -3,6 +3,7 @@
 import contextlib
 import enum
 import math
+import re
 from collections.abc import Iterator
 from contextlib import nullcontext
 from functools import partial
@@ -46,6 +47,8 @@ class Eager:
         self._buffers = [b.name for b in manifest.buffers if b.name not in python.buffers]
         self._variables = python.variables
         self._items = {item.name for form in python.forms for item in form.items}
+        rows = (item.name for form in python.forms for item in form.items if item.rows is not None)
+        self._rows = re.compile("|".join(re.escape(name).replace(r"\*", "[^.]+") for name in rows))
         self._runner = EagerRunner(declarations, attributes, self._buffers, python.variables)
         self._draws = SameDraws(declarations.model) if declarations.has_seed else nullcontext()
         self.quantized: Any = nullcontext()
@@ -102,7 +105,8 @@ class Eager:
         for holder in now.holders:
             for key, value in holder.before.items():
                 name = now.name((holder, key))
-                if name in self._items and is_within(name, self._variables):
+                is_shown = name in self._items or self._rows.fullmatch(name)
+                if is_shown and is_within(name, self._variables):
                     found[name] = value.name if isinstance(value, enum.Enum) else value
         return {n: x for n, x in found.items() if isinstance(x, Tensor | int | float | str | None)}
 

@@ -325,8 +325,7 @@ def test_paths_past_the_limit_and_the_remedy():
     def keeps_text(s, x):
         name = "kept"
         for each in x:
-            if each > 0:
-                name += "+"
+            name += "+" if each > 0 else "-"
         return x * len(name)
 
     def counts(s, x):
@@ -336,8 +335,10 @@ def test_paths_past_the_limit_and_the_remedy():
                 count += 1
         return x * count
 
-    with pytest.raises(multientry.Error, match=r"more than 128 paths(.|\n)*a number or a tensor"):
-        Twins(module(), step=(keeps_text, (torch.ones(8),)))
+    with pytest.raises(
+        multientry.Error, match=r"too many paths(.|\n)*through name(.|\n)*a number or a tensor"
+    ):
+        Twins(module(), step=(keeps_text, (torch.ones(12),)))
     Twins(module(), step=(counts, (torch.ones(8),))).call("step", torch.randn(8))
 
 

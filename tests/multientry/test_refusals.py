@@ -248,17 +248,9 @@ def test_text_that_shows_a_value_known_only_at_run_time(text):
     assert found.startswith("step depends on text that is made from a value")
 
 
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(
-    ("layer", "message"),
-    [
-        (lambda: torch.jit.script(nn.Linear(2, 2)), "inner is TorchScript"),
-        (lambda: nn.LazyLinear(2), "a lazy layer"),
-    ],
-)
-def test_a_layer_that_has_no_python_or_no_weights(layer, message):
-    with pytest.raises(multientry.Error, match=message):
-        multientry.Builder(module(inner=layer()))
+def test_a_layer_that_has_no_weights():
+    with pytest.raises(multientry.Error, match="a lazy layer"):
+        multientry.Builder(module(inner=nn.LazyLinear(2)))
 
 
 def test_a_dim_past_the_limit():

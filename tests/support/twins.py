@@ -111,6 +111,8 @@ def values_in(item, name="", parents=()):
         return {name: item.detach()}
     if item is None or isinstance(item, int | float | str | enum.Enum):
         return {name: item.name if isinstance(item, enum.Enum) else item}
+    if isinstance(item, set):
+        return {name: item}
     if isinstance(item, nn.Module):
         own = {key: value for key, value in vars(item).items() if key not in _MODULES_OWN}
         items = item._parameters | item._buffers | item._modules | own
@@ -134,7 +136,9 @@ def assert_same_state(session, eager, initial, notes=(), **tolerance):
             items = [now.pop(key) for key in list(now) if key.rpartition(".")[0] == name]
             items = [torch.as_tensor(item, dtype=value.dtype) for item in items]
             now[name] = torch.stack(items) if items else value[:0]
-        if tolerance and torch.is_tensor(value):
+        if isinstance(now[name], set):
+            assert set(value.tolist()) == now[name]
+        elif tolerance and torch.is_tensor(value):
             torch.testing.assert_close(value, now[name], equal_nan=True, **tolerance)
         else:
             assert_same(value, now[name])

@@ -2,7 +2,8 @@
 
 like_forms.py  the slots that methods read, and the forms that they cannot tell apart
 storage.py     the buffers that hold the Python state
-inlining.py    one trace, reading and writing those buffers
+    showing.py     the names under which a session shows it
+    inlining.py     one trace, reading and writing those buffers
 join.py        all traces of a method, with branches between them
 signatures.py  what a method takes and returns
 captured.py    the record of a captured program

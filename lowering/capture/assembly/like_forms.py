@@ -12,6 +12,7 @@ from typing import Any
 from multientry.lowering.capture.branches.paths import Fork, Path
 from multientry.lowering.capture.forms.forms import Form, Slot, State, literals
 from multientry.lowering.capture.forms.inputs import Model
+from multientry.lowering.capture.model.eager import is_within
 from multientry.lowering.capture.tracing.exploring import Explored
 from multientry.lowering.capture.tracing.method import CapturedMethod
 from multientry.lowering.capture.tracing.trace import Ending, Trace
@@ -58,10 +59,10 @@ class LikeForms:
         names: set[str] = set()
         for trace in (trace for method in self._explored.captured for _, trace in method.pieces):
             read = pruned(self._body(trace, trace.nodes, trace.tree)).captures()
-            names.update(f"{trace.loaded.slots[x].name}." for x in read if x in trace.loaded.slots)
-        variables = [f"{name}." for name in self._model.variables.places.values()]
-        live = tuple(v for v in variables if any(name.startswith(v) for name in names))
-        return {slot for slot in self._live if f"{slot.name}.".startswith(live)}
+            names.update(trace.loaded.slots[x].name for x in read if x in trace.loaded.slots)
+        variables = self._model.variables.places.values()
+        live = [own for own in variables if any(is_within(name, [own]) for name in names)]
+        return {slot for slot in self._live if is_within(slot.name, live)}
 
     def _body(self, trace: Trace, nodes: list[Node], tree: Path | Fork) -> Body:
         """A trace as one block, in which each ending is a check that reads all that it hands on."""

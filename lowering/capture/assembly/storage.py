@@ -7,8 +7,10 @@ from typing import Any
 import torch
 
 from multientry.lowering.capture.assembly.like_forms import LikeForms
+from multientry.lowering.capture.assembly.showing import as_in_eager
 from multientry.lowering.capture.forms.forms import Form, Slot, Unknown, literals
 from multientry.lowering.capture.forms.inputs import Model
+from multientry.lowering.capture.forms.templates import LONGEST_UNSTACKED
 from multientry.lowering.capture.model.trees import check_tensor
 from multientry.lowering.capture.tracing.exploring import Explored
 from multientry.lowering.ir.graph import Value
@@ -38,7 +40,7 @@ class Storage(LikeForms):
     def described(self) -> forms.PythonState:
         items: dict[int, list[forms.Item]] = {}
         for form, number in self.numbers.items():
-            own = list(self._items(form))
+            own = as_in_eager(list(self._items(form)), form, self._is_long)
             items[number] = [item for item in items.get(number, own) if item in own]
         return forms.PythonState(
             tuple(
@@ -84,6 +86,10 @@ class Storage(LikeForms):
             data = torch.zeros(tensor.shape, dtype=slot.dtype).copy_(tensor.detach())
         check_tensor(data, f"The buffer {slot.name}")
         return data
+
+    def _is_long(self, item: forms.Item) -> bool:
+        room = next(x.shape[0] for x in self.buffers.values() if x.names[0] == item.buffer)
+        return room > LONGEST_UNSTACKED
 
     def _items(self, form: Form) -> Iterator[forms.Item]:
         pieces, names = (

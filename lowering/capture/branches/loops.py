@@ -1,159 +1,481 @@
-"""A Python loop whose end is known only at run time, as a loop in the file."""
+"""A Python loop whose end is known only at run time, or that is long, as a loop of the file."""
 
+import itertools
+import math
+import re
 from collections.abc import Callable
 from typing import Any
 
+import sympy
 import torch
-from attrs import evolve
+from attrs import Factory, define, evolve, frozen
 from torch import Tensor
 
-from multientry.lowering.capture.branches.merging import Merger, Unmergeable, assign
-from multientry.lowering.capture.model.attributes import Place
-from multientry.lowering.capture.model.containers import ABSENT
-from multientry.lowering.capture.model.structure import Pieces, put_together
-from multientry.lowering.capture.tensors.recorder import Memory, View
-from multientry.lowering.ir.graph import Body, Op, Value
-from multientry.lowering.ir.sizes import plain
+from multientry.lowering.capture.branches.bounds import Bound, Counter, Turns
+from multientry.lowering.capture.branches.changes import Changes
+from multientry.lowering.capture.branches.leaves import (
+    differ,
+    leaves_of,
+    number_of,
+    value_of,
+    with_leaves,
+)
+from multientry.lowering.capture.branches.merging import Doubts, give_up, is_restored, unlike
+from multientry.lowering.capture.branches.paths import Failure
+from multientry.lowering.capture.model.attributes import Attributes
+from multientry.lowering.capture.model.stand_in import Transparent, is_a
+from multientry.lowering.capture.model.structure import Pieces, kind_of
+from multientry.lowering.capture.python import integers
+from multientry.lowering.capture.python.data.choices import UNSET
+from multientry.lowering.capture.python.data.sequences import Sequence
+from multientry.lowering.capture.python.data.widening import Unmergeable
+from multientry.lowering.capture.python.errors import is_caught, is_eagers
+from multientry.lowering.capture.python.numbers import expression, is_symbolic
+from multientry.lowering.capture.python.syntax import BREAK, NEXT, RETURN, Region
+from multientry.lowering.capture.python.tracer import TRACER, internal, unwatched
+from multientry.lowering.capture.tensors.copies import Memory
+from multientry.lowering.capture.tensors.symbols import CallRefused
+from multientry.lowering.ir.graph import Body, Op, Value, operands
+from multientry.lowering.ir.sizes import plain, shape_of
+from multientry.state import limits
+
+_ATTEMPTS = 10
+# A short loop is not unrolled either, if tracing all of its turns would take this many runs of code.
+_FEW_TURNS, _MANY_RUNS = 3, 40
+# A leaf's name, and one of its dimensions.
+_Size = tuple[str, int]
 
 
-def run_loop(
-    turn: Callable[[], bool], new_merger: Callable[[], Merger], longest: int | None
-) -> bool:
-    """Takes turns until one does not know whether another follows, and traces the rest as one.
+class Progress(Transparent):
+    """Where a loop is, and how its last turn ended."""
 
-    `longest` bounds the tensors that grow from turn to turn. Returns whether that worked.
+    def __init__(self) -> None:
+        self.position: Any = 0
+        self.end: Any = NEXT
+        self.result: Any = UNSET
+
+
+@frozen(eq=False)
+class Loop:
+    """`turn` takes an item, and gives how it ended and what it returned. A `while` has no items.
+
+    `merged` runs code once as a region, and `scope` finds all that the loop can change.
     """
-    while (again := new_merger().run(turn)) is True:
-        pass
-    try:
-        if again is not False:
-            _Loop(new_merger, turn, longest).write(again)
-    except Exception:  # The turns are then traced one by one, which shows any real error again.
-        return False
-    return True
+
+    region: Region
+    turn: Callable[[Any], tuple[int, Any]]
+    items: Sequence | None
+    progress: Progress
+    merged: Callable[[Callable[[], Any], Region, bool], Any]
+    scope: Callable[[], Attributes]
+    doubts: Callable[[Region], Doubts]
+    bound: Callable[[str], int | None]
+    ends: set[int] = Factory(set)
+
+    @property
+    def length(self) -> Any:
+        return math.inf if self.items is None else self.items.length
+
+    def run(self) -> None:
+        """Takes one turn after another while their count is known and small."""
+        progress, writer = self.progress, TRACER.get().recorder.writer
+        knowledge, computes, runs = TRACER.get().knowledge, False, 0
+        long_loop = evolve(self.region, kind="long loop")
+        for position in itertools.count():
+            length, is_open = self.length, is_symbolic(progress.end)
+            if not is_open and progress.end != NEXT:
+                return
+            if is_symbolic(length) or (is_open and length == math.inf):
+                return self._roll(self.region, position)
+            if position >= length:
+                return
+            count = position if length == math.inf else length - position
+            is_long = count > limits.UNROLLED_TURNS or (
+                count > _FEW_TURNS and count * runs > _MANY_RUNS
+            )
+            if computes and is_long and self._may_roll(long_loop):
+                return self._roll(long_loop, position)
+            nodes, runs = len(writer.nodes), -knowledge.runs
+            self.merged(
+                lambda at=position: progress.end == NEXT and self.take(at),
+                self.region,
+                length == math.inf,
+            )  # type: ignore[misc]
+            computes, runs = len(writer.nodes) > nodes, runs + knowledge.runs
+
+    def take(self, position: Any) -> None:
+        end, result = self.turn(None if self.items is None else self.items.at(position))
+        self.ends.update(_values_of(end))
+        self.progress.end = end
+        if result is not UNSET:
+            self.progress.result = result
+
+    def _may_roll(self, region: Region) -> bool:
+        is_uniform = self.items is None or self.items.is_uniform
+        return is_uniform and region not in TRACER.get().knowledge.given_up
+
+    def _roll(self, region: Region, position: int) -> None:
+        tracer, progress, length = TRACER.get(), self.progress, self.length
+        progress.position = position
+        enters = (progress.end == NEXT) & (position < length)
+        if is_symbolic(enters):
+            known = internal(tracer.symbols.solver.decided)(
+                expression(enters), tracer.symbols.facts
+            )
+            enters = enters if known is None else known
+        if enters is False:
+            return
+        rolled = _Rolled(self, region, expression(enters), position)
+        try:
+            rolled.write()
+        except (CallRefused, Exception) as error:
+            if enters is True or not (isinstance(error, CallRefused) or is_eagers(error)):
+                raise
+            if is_caught(type(error)):
+                give_up(tracer.knowledge, region, "an error leaves it, and may be caught")
+            rolled.start_again()
+            tracer.recorder.writer.node(
+                Op.ASSERT, [~expression(enters)], check=Failure(error).check
+            )
+            return
+        ends = self.ends - {NEXT} if length is math.inf else self.ends | {NEXT}
+        if is_symbolic(progress.end) and len(ends) == 1:
+            (progress.end,) = ends
+        elif is_symbolic(progress.end) and ends:
+            is_any = sympy.Or(*(sympy.Eq(expression(progress.end), end) for end in sorted(ends)))
+            tracer.symbols.facts += ((is_any, True),)
 
 
-class _Loop:
+@define
+class _Carried:
+    """All that the traces of the body have shown so far. Leaves go by name."""
+
+    like: dict[Any, Any] = Factory(dict)
+    leaves: set[str] = Factory(set)
+    memories: list[Memory] = Factory(list)
+    # The ints that may be negative.
+    signed: set[str] = Factory(set)
+    # Each size that changes has the first of those that always equal it, which has the bound.
+    leaders: dict[_Size, _Size] = Factory(dict)
+    bounds: dict[_Size, Bound] = Factory(dict)
+    # What each tensor may be in eager, and which writes have not reached all copies.
+    origins: dict[str, set[Memory]] = Factory(dict)
+    sharing: set[Any] = Factory(set)
+    stale: frozenset[Memory] = frozenset()
+
+
+class _Rolled:
     """Each trace of the body shows more that the loop has to carry, until one shows nothing new."""
 
-    def __init__(
-        self, new_merger: Callable[[], Merger], turn: Callable[[], bool], longest: int | None
-    ) -> None:
-        self._new_merger, self._turn, self._longest = new_merger, turn, longest
-        self._outer = new_merger()
-        self._recorder, self._scope = self._outer.recorder, self._outer.scope
-        self._places: list[Place] = []
-        self._dropped: dict[Place, Any] = {}
-        self._memories: list[Memory] = []
-        # The dimensions that change, each as the number of its leaf and its own.
-        self._growing: set[tuple[int, int]] = set()
+    def __init__(self, loop: Loop, region: Region, enters: Any, position: int) -> None:
+        tracer = TRACER.get()
+        self._loop, self._region, self._enters, self._position = loop, region, enters, position
+        self._recorder, self._knowledge = tracer.recorder, tracer.knowledge
+        self._changes = Changes(loop.scope(), region)
+        self._changes.widening.symbols = frozenset(tracer.symbols.var_to_range)
+        self._start, self._first_local = self._recorder.checkpoint(), len(self._recorder.made)
+        self._carried, self._line = _Carried(), self._recorder.writer.line
+        self._count = loop.length
+        self._most_turns: float = math.inf
+        self._entered, self._is_count_fixed, self._has_sizes = self._start, True, False
 
-    def write(self, again: Any) -> None:
-        recorder, start = self._recorder, self._recorder.checkpoint()
-        while not self._attempt(again):
-            self._scope.restore()
-            recorder.resume(start)
+    def write(self) -> None:
+        copies, outer = self._recorder.copies, set(self._recorder.made)
+        is_before_loop = copies.is_before_loop
+        copies.is_before_loop = lambda m: m in outer or self._recorder.outlasts_call(m)
+        try:
+            for _ in range(_ATTEMPTS):
+                if self._attempt():
+                    return
+                self.start_again()
+            give_up(self._knowledge, self._region, "what it carries never settles")
+        except Unmergeable as error:
+            unlike(self._knowledge, self._region, self._changes.name(error.args[0]), True)
+        finally:
+            copies.is_before_loop = is_before_loop
 
-    def _attempt(self, enters: Any) -> bool:
-        recorder, writer, outer = self._recorder, self._recorder.writer, self._outer
-        start, line = recorder.checkpoint(), writer.line
-        before = {place: place[0].old(place[1]) for place in self._places}
-        _, (entry, _) = outer.alike(before, before)
-        leaves = _leaves(entry)
-        first = [*map(outer.value_of, leaves), *map(recorder.current, self._memories)]
-        parameters = [self._parameter(number, value) for number, value in enumerate(first)]
-        origins, highs = self._origins(leaves), self._at_the_end(first, enters)
-        flag = writer.full((), plain(enters), torch.bool)
+    @internal
+    def start_again(self) -> None:
+        self._changes.scope.restore()
+        if not is_restored(self._changes.scope):
+            give_up(self._knowledge, self._region, "it changes an object that cannot be put back")
+        self._recorder.resume(self._start)
+
+    def _attempt(self) -> bool:
+        recorder, changes = self._recorder, self._changes
+        entry = unwatched(changes.widened)(changes.copies({}), self._carried.like)
+        pieces = changes.apart(entry)
+        first = self._handed(pieces)
+        parameters, self._has_sizes = self._parameters(pieces, first), bool(self._carried.leaders)
+        flag = recorder.writer.full((), self._enters, torch.bool)
+        self._entered = recorder.checkpoint()
         with recorder.block() as nodes:
-            self._enter(entry, parameters, origins)
-            again = self._new_merger().run(self._turn)
-            last = self._last(before, start.versions)
-            if last is None:
+            recorder.copies.stale |= self._carried.stale
+            given = self._enter(entry, pieces, parameters, {})
+            again = expression(self._loop.merged(self._turn, self._region, True))
+            found = self._learn(entry, pieces, given, again)
+            if found is None:
                 return False
-            results = [*map(outer.value_of, last), *map(recorder.current, self._memories)]
-            if not self._fit(results, parameters):
-                return False
-            origins = [a + b for a, b in zip(origins, self._origins(last), strict=True)]
-            highs = list(map(max, highs, self._at_the_end(results, again)))
-            again = writer.full((), plain(again), torch.bool)
-        stale, writer.line = recorder.copies.stale, line
-        self._scope.restore()
-        recorder.resume(start)
-        finals = [evolve(parameter) for parameter in parameters]
-        body = Body(tuple(nodes), (again, *results), tuple(parameters))
-        writer.node(Op.LOOP, [flag, *first], finals, blocks=(body,))
-        self._enter(entry, finals, origins)
-        recorder.copies.stale = stale
-        for (number, dim), high in zip(sorted(self._growing), highs, strict=True):
-            if isinstance(high, int):
-                recorder.symbols.facts += ((finals[number].shape[dim] <= high, True),)
+            last, turns, sizes = found
+            results = (recorder.writer.full((), again, torch.bool), *self._handed(last))
+        body = Body(tuple(nodes), results, tuple(parameters))
+        self._finish(entry, (pieces, last), [flag, *first], body, turns, sizes)
         return True
 
-    def _parameter(self, number: int, first: Value) -> Value:
-        shape = list(first.shape)
-        for dim in (dim for own, dim in self._growing if own == number):
-            high = max(self._longest or 0, self._recorder.writer.ranges.upper(shape[dim]))
-            shape[dim] = plain(self._recorder.symbols.run_time_size(0, high))
-        return Value(first.dtype, tuple(shape))
+    def _turn(self) -> Any:
+        """Gives whether another turn follows."""
+        loop, progress, symbols = self._loop, self._loop.progress, self._recorder.symbols
+        position, length = progress.position, loop.length
+        if length is not math.inf:
+            most = integers.bounds(length)[1]
+            self._most_turns = most - self._position
+            self._is_count_fixed = not differ(length, self._count)
+            position = integers.within(position, self._position, max(most - 1, self._position))
+            symbols.facts += ((sympy.sympify(expression(position < length)), True),)
+        loop.take(position)
+        if loop.items is not None:
+            progress.position = position + 1
+        return (progress.end == NEXT) & (progress.position < loop.length)
 
-    def _enter(self, entry: Pieces, values: list[Value], origins: list[list[View]]) -> None:
-        """Gives the variables and the memories these values."""
-        for number, dim in sorted(self._growing):
-            self._recorder.writer.node(Op.SIZE, [values[number], dim], [values[number].shape[dim]])
-        leaves = list(map(self._outer.leaf_of, values, _leaves(entry), origins))
-        count = len(entry.numbers)
-        built = put_together(entry.skeleton, leaves[:count], leaves[count:])
-        assign(dict(zip(self._places, built, strict=True)) | self._dropped)
-        self._recorder.versions.update(zip(self._memories, values[len(leaves) :], strict=True))
-
-    def _last(self, before: dict[Place, Any], versions: dict[Memory, Value]) -> list[Any] | None:
-        """The leaves that the turn left, or None if it changed more than the loop carries."""
-        edits = {p: value for p, value in self._scope.edits().items() if p not in self._dropped}
-        found = {place: place[0].old(place[1]) for place in edits}
-        places, (_, last) = self._outer.alike(before | found, before | edits)
-        local = set(self._recorder.made[self._outer.first_local :])
-        written = self._recorder.versions.items()
-        memories = [m for m, now in written if m not in local and now is not versions.get(m)]
-        if places == self._places and set(memories) <= set(self._memories):
-            if dropped := edits.keys() - places:
-                self._dropped |= dict.fromkeys(dropped, ABSENT)
-                return None
-            return _leaves(last)
-        self._dropped |= dict.fromkeys(edits.keys() - places, ABSENT)
-        self._places, self._growing = places, set()
-        self._memories = list(dict.fromkeys(self._memories + memories))
-        return None
-
-    def _fit(self, results: list[Value], parameters: list[Value]) -> bool:
-        """Whether the results have the shapes of the parameters, apart from sizes that grow."""
-        writer, known = self._recorder.writer, len(self._growing)
-        for number, (result, parameter) in enumerate(zip(results, parameters, strict=True)):
-            for dim, (size, own) in enumerate(zip(result.shape, parameter.shape, strict=True)):
-                if (number, dim) in self._growing:
-                    self._bound(size, writer.ranges.upper(own))
-                elif size != own:
-                    self._growing.add((number, dim))
-        return len(self._growing) == known
-
-    def _bound(self, size: Any, high: int) -> None:
-        symbols = self._recorder.symbols
-        if not symbols.solver.decided(plain(size <= high), symbols.facts):
-            if self._longest is None:
-                raise Unmergeable
-            symbols.writer.require(size <= high, f"a tensor would grow past max_length={high}")
-
-    def _at_the_end(self, values: list[Value], again: Any) -> list[Any]:
-        """How large each size that changes can be, where no other turn follows."""
-        symbols = self._recorder.symbols
-        facts = (*symbols.facts, (plain(again), False))
-        return [
-            symbols.solver.largest(values[n].shape[dim], facts) for n, dim in sorted(self._growing)
-        ]
-
-    def _origins(self, leaves: list[Any]) -> list[list[View]]:
+    @internal
+    def _handed(self, pieces: Pieces) -> list[Value]:
         recorder = self._recorder
-        return [[recorder.view_of(leaf)] if isinstance(leaf, Tensor) else [] for leaf in leaves]
+        leaves = [leaf for name, leaf in _named(pieces) if name in self._carried.leaves]
+        values = [value_of(recorder, leaf) for leaf in leaves]
+        return values + [recorder.versions.get(m, m.first) for m in self._carried.memories]
+
+    @internal
+    def _parameters(self, pieces: Pieces, first: list[Value]) -> list[Value]:
+        carried, symbols = self._carried, self._recorder.symbols
+        new = {
+            own: plain(symbols.run_time_size(0, carried.bounds[own].high))
+            for own in dict.fromkeys(carried.leaders.values())
+        }
+        names = [name for name, _ in _named(pieces) if name in carried.leaves]
+        parameters = []
+        for name, value in itertools.zip_longest(names, first):
+            leaders = (carried.leaders.get((name, dim)) for dim in range(len(value.shape)))
+            shape = (
+                new[own] if own else size for own, size in zip(leaders, value.shape, strict=True)
+            )
+            parameters.append(Value(value.dtype, tuple(shape)))
+        return parameters
+
+    @internal
+    def _enter(
+        self, entry: dict[Any, Any], pieces: Pieces, values: list[Value], known: dict[str, Any]
+    ) -> dict[str, Any]:
+        """Gives the variables and the memories these values, and returns all leaves by name.
+
+        `known` has the shape of some tensors, and the bounds of some ints.
+        """
+        recorder, carried = self._recorder, self._carried
+        doubts, handed, defined = self._loop.doubts(self._region), iter(values), set()
+        leaves = dict(_named(pieces))
+        for name in [name for name in leaves if name in carried.leaves]:
+            value = next(handed)
+            if kind_of(leaves[name]):
+                low = -math.inf if name in carried.signed else 0
+                leaves[name] = number_of(recorder, value, *known.get(name, (low, math.inf)))
+                doubts.symbols.update(operands(plain(leaves[name])))
+                continue
+            for dim, size in enumerate(value.shape):
+                if (name, dim) in carried.leaders and size not in defined:
+                    defined.add(size)
+                    recorder.writer.node(Op.SIZE, [value, dim], [size])
+            tensor = recorder.tensor(recorder.writer.view(value, known.get(name, value.shape)))
+            recorder.note_copy(tensor, [leaves[name]], self._region)
+            recorder.copies.add(recorder.memory_of(tensor), carried.origins[name], self._region)
+            leaves[name] = tensor
+        recorder.versions.update(zip(carried.memories, handed, strict=True))
+        self._changes.install(with_leaves(entry, pieces, list(leaves.values())))
+        doubts.symbols |= defined
+        doubts.dropped.update(map(self._changes.name, self._changes.dropped))
+        doubts.has_data |= bool(self._knowledge.has_data)
+        return leaves
+
+    @unwatched
+    def _learn(
+        self, entry: dict[Any, Any], pieces: Pieces, given: dict[str, Any], again: Any
+    ) -> tuple[Pieces, Turns, dict[_Size, Counter]] | None:
+        """What the turn left, or None if it shows something new."""
+        changes, carried = self._changes, self._carried
+        is_new = changes.add({}, internal(changes.scope.edits)())
+        last = changes.copies({})
+        internal(changes.scope.restore)()
+        first = changes.copies({})
+        changes.drop_unlike(first, last)
+        first = changes.widened(changes.widened(first, carried.like), last)
+        last = changes.widened(last, first)
+        carried.like = changes.widened(first, last)
+        before, after = changes.alike(carried.like, last)
+        if is_new or [*entry] != [*last] or pieces.skeleton != before.skeleton:
+            carried.leaders, carried.leaves, given = {}, set(), {}
+            carried.signed, carried.origins, carried.bounds = set(), {}, {}
+            is_new = True
+        pairs = {
+            name: (one, other)
+            for (name, one), other in zip(_named(before), leaves_of(after), strict=True)
+        }
+        is_new |= self._learn_leaves(pairs, given)
+        is_new |= self._learn_memory({name: pair[1] for name, pair in pairs.items()})
+        turns, sizes, are_settled = self._learn_sizes(pairs, given, again, is_new)
+        return (after, turns, sizes) if are_settled and not is_new else None
+
+    @internal
+    def _learn_leaves(self, pairs: dict[str, Any], given: dict[str, Any]) -> bool:
+        carried, symbols = self._carried, self._recorder.symbols
+        known = len(carried.leaves), len(carried.signed)
+        for name, (first, last) in pairs.items():
+            if differ(given.get(name, first), last):
+                carried.leaves.add(name)
+            if kind_of(first) == "int" and name in carried.leaves and name not in carried.signed:
+                for number in map(plain, (first, last)):
+                    is_certain = symbols.writer.ranges.at_most(0, number)
+                    if not is_certain and not symbols.solver.decided(
+                        plain(number >= 0), symbols.facts
+                    ):
+                        carried.signed.add(name)
+        return known != (len(carried.leaves), len(carried.signed))
+
+    @internal
+    def _learn_memory(self, last: dict[str, Any]) -> bool:
+        recorder, carried = self._recorder, self._carried
+        known = len(carried.memories), len(carried.sharing), len(carried.stale)
+        local = set(recorder.made[self._first_local :])
+        for memory, version in recorder.versions.items():
+            is_written = memory not in local and version is not self._start.versions.get(memory)
+            if is_written and memory not in carried.memories:
+                carried.memories.append(memory)
+        carried.stale |= recorder.copies.stale - local - self._start.stale
+        tensors = {n: x for n, x in last.items() if is_a(x, Tensor) and n in carried.leaves}
+        for name, tensor in tensors.items():
+            own = recorder.copies.possible(recorder.memory_of(tensor))
+            carried.origins[name] = carried.origins.get(name, set()) | own
+        # Only a write in place can tell what a carried tensor shares.
+        if recorder.versions != self._start.versions:
+            carried.sharing.update(
+                (name, m) for name in tensors for m in carried.origins[name] - local
+            )
+            pairs = itertools.combinations(tensors, 2)
+            carried.sharing.update(
+                p for p in pairs if carried.origins[p[0]] & carried.origins[p[1]]
+            )
+        return known != (len(carried.memories), len(carried.sharing), len(carried.stale))
+
+    @internal
+    def _learn_sizes(
+        self, pairs: dict[str, Any], given: dict[str, Any], again: Any, is_new: bool
+    ) -> tuple[Turns, dict[_Size, Counter], bool]:
+        carried, symbols = self._carried, self._recorder.symbols
+        sizes, leaders, ints = {}, {}, []
+        for name in [name for name in pairs if name in carried.leaves]:
+            first, last = pairs[name]
+            start = given.get(name, first)
+            if kind_of(first) == "int":
+                ints.append(Counter(*map(plain, (first, start, last))))
+            shapes = [shape_of(x.shape) for x in (first, start, last) if is_a(x, Tensor)]
+            for dim, own in enumerate(zip(*shapes, strict=True)):
+                if len(set(own)) > 1:
+                    size = Counter(*own)
+                    leaders[name, dim] = next(
+                        (k for k, x in sizes.items() if x == size), (name, dim)
+                    )
+                    sizes.setdefault(leaders[name, dim], size)
+        turns = Turns(symbols, again, self._most_turns, [*sizes.values(), *ints])
+        are_settled = leaders == carried.leaders
+        for own, size in sizes.items():
+            if own not in carried.leaders:
+                carried.bounds[own] = turns.guess(size, own[1] == 0 and not self._has_sizes)
+                continue
+            bound = carried.bounds[own] = evolve(carried.bounds[carried.leaders[own]])
+            name = self._changes.name([*carried.like][int(re.findall(r"\d+", own[0])[1])])
+            are_settled &= turns.settle(size, bound, self._loop.bound(name), name)
+            if (
+                are_settled
+                and not is_new
+                and not symbols.writer.ranges.at_most(size.last, bound.high)
+            ):
+                message = f"{name} would grow past max_length={bound.high}"
+                symbols.writer.require(size.last <= bound.high, message)
+        carried.leaders = leaders
+        return turns, sizes, are_settled
+
+    @internal
+    def _finish(
+        self,
+        entry: dict[Any, Any],
+        pieces: tuple[Pieces, Pieces],
+        arguments: list[Value],
+        body: Body,
+        turns: Turns,
+        sizes: dict[_Size, Counter],
+    ) -> None:
+        recorder, writer = self._recorder, self._recorder.writer
+        stale, writer.line = recorder.copies.stale, self._line
+        facts = [
+            fact for size in sizes.values() for fact in turns.facts(size, size.start, self._enters)
+        ]
+        known = self._known_after(pieces, body, sizes)
+        self._changes.scope.restore()
+        recorder.resume(self._entered)
+        finals = [evolve(parameter) for parameter in body.parameters]
+        count = max(int(turns.known), 2) if turns.known < math.inf else 1
+        writer.node(Op.LOOP, arguments, finals, blocks=(body,), turns=count)
+        self._enter(entry, pieces[0], finals, known)
+        recorder.copies.stale = stale
+        recorder.symbols.facts += tuple((fact, True) for fact in facts if fact is not True)
+
+    def _known_after(
+        self, pieces: tuple[Pieces, Pieces], body: Body, sizes: dict[_Size, Counter]
+    ) -> dict[str, Any]:
+        """The bounds of each int, and the shape of each tensor that grows evenly."""
+        carried, ranges = self._carried, self._recorder.writer.ranges
+        known: dict[str, Any] = {}
+        is_whole = (
+            self._loop.ends <= {NEXT} and self._count is not math.inf and self._is_count_fixed
+        )
+        count = (
+            expression(integers.extreme(True, self._count - self._position, 0))
+            if is_whole
+            else None
+        )
+        changes = {
+            size.start: (size.first, plain(sympy.expand(size.last - size.start)))
+            for size in sizes.values()
+        }
+        exact = {
+            s: first + step * count
+            for s, (first, step) in changes.items()
+            if is_whole and isinstance(step, int) and step > 0
+        }
+        parameters = iter(body.parameters)
+        for (name, first), last in zip(_named(pieces[0]), leaves_of(pieces[1]), strict=True):
+            shape = next(parameters).shape if name in carried.leaves else ()
+            if kind_of(first) == "int":
+                ends = [last] if self._enters is True else [first, last]
+                lows, highs = zip(*(ranges.bounds(plain(x)) for x in ends), strict=True)
+                known[name] = (
+                    min(lows) if name in carried.signed else max(min(lows), 0),
+                    max(highs),
+                )
+            elif not kind_of(first) and shape:
+                known[name] = tuple(exact.get(size, size) for size in shape)
+        return known
 
 
-def _leaves(pieces: Pieces) -> list[Any]:
-    return [leaf for _, leaf in pieces.numbers + pieces.tensors]
+@internal
+def _values_of(end: Any) -> list[int]:
+    if not is_symbolic(end):
+        return [end]
+    symbols = TRACER.get().symbols
+    low, high = symbols.writer.ranges.bounds(number := expression(end))
+    ends = [each for each in (NEXT, BREAK, RETURN) if low <= each <= high]
+    if len(ends) == 3 and symbols.solver.decided(sympy.Eq(number, BREAK), symbols.facts) is False:
+        ends.remove(BREAK)
+    return ends
+
+
+def _named(pieces: Pieces) -> list[tuple[str, Any]]:
+    """Each name starts with the leaf's number, and then has that of the value that it lies in."""
+    return [(f"{n}:{name}", leaf) for n, (name, leaf) in enumerate(pieces.numbers + pieces.tensors)]

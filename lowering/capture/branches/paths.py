@@ -1,23 +1,26 @@
 """Following Python code both ways where it branches on a value known only at run time.
 
-A run stops at the first such question. The code then runs again from its start, once with each
-answer. The writer merges repeated nodes, so what comes before the question is recorded once.
+A run goes on with the answer yes. The code then runs again from its start, with the answer no. The
+writer merges repeated nodes, so what comes before the question is recorded once.
 """
 
+import itertools
 import sys
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from types import CodeType
 from typing import Any
 
-from attrs import define, frozen
+from attrs import Factory, define, frozen
 
 from multientry.lowering.capture.model.bytecode import is_rewritten
 from multientry.lowering.capture.model.interrupts import Outdated, Restart
 from multientry.lowering.capture.model.knowledge import Knowledge
 from multientry.lowering.capture.model.lines import current_line, line_of
 from multientry.lowering.capture.python.errors import refuse
-from multientry.lowering.capture.python.syntax import Region, regions_at
+from multientry.lowering.capture.python.syntax import Region, Surroundings, regions_at
 from multientry.lowering.capture.python.text import with_blanks
 from multientry.lowering.capture.tensors.recorder import Checkpoint, Recorder
 from multientry.lowering.capture.tensors.symbols import CallRefused
@@ -61,11 +64,24 @@ class TooManyPaths(Refusal):
     pass
 
 
+@frozen
+class _Question:
+    """`yes` holds the block of that side open, unless the run had to stop."""
+
+    condition: Any
+    line: str
+    nodes: list[Node]
+    yes: ExitStack | None
+
+
 @define
 class _Run:
+    """`answers` are those that are still to be given again, and `questions` are new."""
+
     answers: deque[tuple[str, bool]]
     block: list[Node]
-    question: tuple[Any, str] | None = None
+    depth: int
+    questions: list[_Question] = Factory(list)
     refusal: Exception | None = None
 
 
@@ -79,50 +95,74 @@ class Paths:
     def __init__(self, recorder: Recorder, knowledge: Knowledge) -> None:
         self._recorder, self.knowledge = recorder, knowledge
         self._runs: list[_Run] = []
+        self._is_multiplying = False
+        # The regions that the code is in, and the long loops among them.
+        self.open: list[Region] = []
 
     def explore(self, run: Callable[[], Any], undo: Callable[[], None]) -> Path | Fork:
         """With one path, its effects stay. With several, all is as it was before them."""
         recorder, start, count = self._recorder, self._recorder.checkpoint(), 0
 
-        def roll_back(outer_symbols: Any) -> None:
-            if recorder.has_reshaped_since(start):
-                raise Refusal("changes a tensor's shape in place near a branch.", "Use a view.")
-            undo()
-            recorder.resume(start)
-            recorder.symbols.outer_symbols = outer_symbols
-
         def attempt(answers: tuple[tuple[str, bool], ...]) -> Path | Fork:
             nonlocal count
-            current = _Run(deque(answers), recorder.writer.nodes)
-            outer_symbols = recorder.symbols.outer_symbols
-            outcome = self._run(current, run)
-            if current.question is None:
-                path = Path(outcome, recorder.checkpoint())
-                if answers:
-                    roll_back(outer_symbols)
-                return path
-            roll_back(outer_symbols)
-            (condition, line), count, sides = current.question, count + 1, []
-            if count >= limits.PATHS or len(answers) >= _DEEPEST:
-                raise _too_many(line)
-            for answer in (True, False):
-                with recorder.block() as nodes:
-                    sides.append((nodes, attempt((*answers, (line, answer)))))
-            return Fork(condition, line, tuple(sides))
+            current = _Run(deque(answers), recorder.writer.nodes, len(answers))
+            with ExitStack() as blocks:
+                blocks.callback(_close, current.questions)
+                tree: Path | Fork = Path(self._run(current, run), recorder.checkpoint())
+                count += len(current.questions)
+                self._check_count(count, current)
+                if answers or current.questions:
+                    if recorder.has_reshaped_since(start):
+                        raise Refusal(
+                            "changes a tensor's shape in place near a branch.", "Use a view."
+                        )
+                    undo()
+                while current.questions:
+                    question = current.questions.pop()
+                    before = (*answers, *((earlier.line, True) for earlier in current.questions))
+                    _close([question])
+                    yes = (
+                        (question.nodes, tree)
+                        if question.yes
+                        else side((*before, (question.line, True)))
+                    )
+                    no = side((*before, (question.line, False)))
+                    tree = Fork(question.condition, question.line, (yes, no))
+            return tree
 
-        return attempt(())
+        def side(answers: tuple[tuple[str, bool], ...]) -> tuple[list[Node], Path | Fork]:
+            recorder.resume(start)
+            with recorder.block() as nodes:
+                return nodes, attempt(answers)
+
+        tree = attempt(())
+        if isinstance(tree, Fork):
+            recorder.resume(start)
+        return tree
+
+    @property
+    def has_forked(self) -> bool:
+        """Whether the innermost run is one of several."""
+        return bool(self._runs[-1].depth or self._runs[-1].questions)
+
+    def _check_count(self, count: int, run: _Run) -> None:
+        line = run.questions[-1].line if run.questions else ""
+        if count >= limits.FEW_PATHS and line:
+            self.knowledge.try_data("paths multiply", line)
+            self._is_multiplying = True
+        if count >= limits.PATHS:
+            raise TooManyPaths(line=line)
 
     def _run(self, current: _Run, run: Callable[[], Any]) -> Any:
         self._runs.append(current)
+        self.knowledge.spend(self._is_multiplying)
         try:
             outcome = run()
             if current.refusal and not isinstance(outcome, Failure):
                 raise refuse(current.refusal)
             return outcome
-        except (_Undecided, CallRefused, Exception):
-            # A bare `except:` may have caught the question, and then anything may follow.
-            if current.question is None:
-                raise
+        except _Undecided:
+            return None
         finally:
             self._runs.pop()
 
@@ -131,27 +171,43 @@ class Paths:
 
     def choose(self, condition: Any) -> bool:
         run, line = self._runs[-1], current_line()
-        if run.answers and run.question is None:
+        if run.answers:
             asked_at, answer = run.answers.popleft()
             if asked_at != line:
                 cause = "takes another path when it is run again."
                 raise Refusal(cause, "Keep all that it changes on the model.", line=line)
             return answer
         self._merge(next(self._regions_here(), None))
-        is_of_sizes = condition.free_symbols <= self._recorder.symbols.declared
-        if self._recorder.writer.nodes is not run.block and not is_of_sizes:
+        if run.depth + len(run.questions) >= _DEEPEST:
+            self.knowledge.try_data("paths multiply", line)
+            raise refuse(TooManyPaths(line=line))
+        if self._recorder.writer.nodes is run.block:
+            yes = ExitStack()
+            run.block = yes.enter_context(self._recorder.block())
+            run.questions.append(_Question(condition, line, run.block, yes))
+            return True
+        if not condition.free_symbols <= self._recorder.symbols.declared:
             raise Refusal(
                 "branches in Python, inside torch.cond or torch.while_loop, on a run-time value.",
                 "Use torch.where or torch.cond there too.",
             )
-        run.question = run.question or (condition, line)
+        # A branch on a size can go around the block that the code is in.
+        run.questions.append(_Question(condition, line, [], None))
         raise _Undecided
 
     def try_loop(self) -> None:
-        """A number that Python needs may be the end of a `range`, and then a loop does without."""
-        region = next(self._regions_here(), None)
-        if region and region.kind == "loop":
-            self._merge(region)
+        """A number that Python needs may be the count of a loop, and then a loop does without."""
+        for _, around in itertools.islice(self._frames(), 1):
+            self._merge(
+                next(filter(self._is_usable, (*around.comprehensions[:1], around.head)), None)
+            )
+
+    def notice_values(self, count: float) -> None:
+        """Python needs a number with this many values, which may be the counter of a long loop."""
+        if count > limits.SIZE_RANGES:
+            self.try_loop()
+            if loops := [region for region in self.open if region.kind == "long loop"]:
+                self.knowledge.give_up(loops, "a long loop is unrolled, as Python needs a number")
 
     def _merge(self, region: Region | None) -> None:
         if region is not None and region not in self.knowledge.merged:
@@ -160,11 +216,32 @@ class Paths:
             raise Restart(reason, outdated=Outdated.METHOD)
 
     def _regions_here(self) -> Iterator[Region]:
-        for frame, line in () if self.knowledge.is_plain else traceback.walk_stack(sys._getframe()):
-            code = frame.f_code
-            if is_rewritten(code) and not code.co_name.startswith("<"):  # As lambdas do.
-                regions = regions_at(code.co_filename, line)
-                yield from (region for region in regions if region not in self.knowledge.given_up)
+        for code, around in self._frames():
+            is_expression = code.co_name.startswith("<")  # As a lambda is.
+            regions = (*around.comprehensions, *(() if is_expression else around.statements))
+            yield from filter(self._is_usable, regions)
+
+    def _is_usable(self, region: Region | None) -> bool:
+        """A region that is merged and not open does not hold the question after all."""
+        is_merged = region in self.knowledge.merged
+        return region is not None and (
+            region in self.open if is_merged else region not in self.knowledge.given_up
+        )
+
+    def _frames(self) -> Iterator[tuple[CodeType, Surroundings]]:
+        frames = () if self.knowledge.is_plain else traceback.walk_stack(sys._getframe())
+        for frame, line in frames:
+            if is_rewritten(code := frame.f_code):
+                _, _, column, _ = next(
+                    itertools.islice(code.co_positions(), frame.f_lasti // 2, None)
+                )
+                yield code, regions_at(code.co_filename, line, column or 0)
+
+
+def _close(questions: list[_Question]) -> None:
+    for question in reversed(questions):
+        if question.yes is not None:
+            question.yes.close()
 
 
 def outcomes_of(tree: Path | Fork) -> Iterator[Any]:
@@ -173,13 +250,3 @@ def outcomes_of(tree: Path | Fork) -> Iterator[Any]:
     else:
         for _, side in tree.sides:
             yield from outcomes_of(side)
-
-
-def _too_many(line: str) -> Refusal:
-    return TooManyPaths(
-        f"takes more than {limits.PATHS} paths through its branches on run-time values, or more "
-        f"than {_DEEPEST} such branches in a row, and they cannot be merged.",
-        "Have both sides of a branch, and each turn of a loop, leave the same kinds of value in "
-        "the same variables. For example, keep a number or a tensor in place of text or a dict.",
-        line=line,
-    )

@@ -1,24 +1,38 @@
 """One trace's answers to the rewritten code."""
 
+import functools
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
-from multientry.lowering.capture.branches.loops import run_loop
-from multientry.lowering.capture.branches.merging import Merger
+from attrs import evolve
+
+from multientry.lowering.capture.branches.loops import Loop, Progress
+from multientry.lowering.capture.branches.merging import Doubts, Merger
 from multientry.lowering.capture.branches.paths import Paths
+from multientry.lowering.capture.model import containers
 from multientry.lowering.capture.model.attributes import Attributes
 from multientry.lowering.capture.model.bytecode import code_of
 from multientry.lowering.capture.model.declarations import Declarations
 from multientry.lowering.capture.model.interrupts import Outdated, Restart
 from multientry.lowering.capture.model.knowledge import Knowledge
 from multientry.lowering.capture.model.lines import current_place
-from multientry.lowering.capture.python import errors
+from multientry.lowering.capture.model.stand_in import Unstackable
+from multientry.lowering.capture.python import errors, integers
+from multientry.lowering.capture.python.data.choices import UNSET
+from multientry.lowering.capture.python.data.columns import LIVE
+from multientry.lowering.capture.python.data.loading import loaded
+from multientry.lowering.capture.python.data.objects import pool_all
+from multientry.lowering.capture.python.data.sequences import Comprehension, iterated, sequence_of
 from multientry.lowering.capture.python.hooks import HOOKS
-from multientry.lowering.capture.python.syntax import Region, definition_of
+from multientry.lowering.capture.python.numbers import is_symbolic
+from multientry.lowering.capture.python.syntax import BREAK, NEXT, Region, definition_of
 from multientry.lowering.capture.python.tracer import TRACER, internal
+from multientry.lowering.capture.tensors.copies import CopyNoticed
 from multientry.lowering.capture.tensors.recorder import Recorder
 from multientry.lowering.capture.tensors.reshapes import Reshapes
+from multientry.state.errors import Error
 
 
 class Running:
@@ -37,7 +51,7 @@ class Running:
         self.handlers: list[Callable[[type[Exception]], bool]] = []
         self.symbols.is_caught = errors.is_caught
         self._scopes: list[Attributes] = []
-        self._doubts: list[tuple[Region, set[type[Exception]]]] = []
+        self._doubts: dict[Region, Doubts] = defaultdict(Doubts)
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -66,30 +80,134 @@ class Running:
         region = Region(*current_place(), 0, "shortcut")
         return None if self.knowledge.is_plain or region in self.knowledge.given_up else region
 
-    def run_region(self, run: Callable[[], tuple[str, Any]], region: Region) -> tuple[str, Any]:
-        depth = len(self._scopes)
+    def doubt(self, maker: Any) -> None:
+        self._doubts[maker].has_data = True
 
-        @internal
-        def new_merger() -> Merger:
-            scope = (self._scopes[depth - 1] if depth else self.attributes).now([run])
-            self._scopes[depth:] = [*self._scopes[depth : depth + 1], scope]
-            merger = Merger(self.recorder, self.paths, scope, region, self.attributes)
-            self._doubts.append((region, merger.doubts))
-            return merger
+    def as_data(self, container: Any) -> Any:
+        line = (
+            self.shortcut()
+            if self.knowledge.has_data and containers.can_forward(container)
+            else None
+        )
+        if line is None:
+            return None
+        self.doubt(line)
+        return LIVE.as_data(container)
 
+    def run_region(self, run: Callable[[], Any], region: Region) -> tuple[Any, Any]:
+        return self._merged((run,), run, region, False)
+
+    def run_loop(self, turn: Callable[[Any], Any], region: Region, *items: Any) -> tuple[Any, Any]:
+        return self._loop(turn, region, items, ())
+
+    def each(self, items: Any, visit: Callable[[Any], Any], *changed: Any) -> None:
+        items = loaded(items)
+        if type(items) is Comprehension and items.running is None:
+            items.running, region = iter(Spent()), items.region
+            produce, inner, changed = items.produce, visit, (*changed, items.produce, visit)
+            visit = functools.partial(self._visit_made, produce, items.is_nested, inner, changed)
+            items = items.items
+        else:
+            region = None
+        if type(items) is Comprehension:
+            return self.each(items, visit, *changed)
+        region = region or self.shortcut()
+        if region is None:
+            any(map(visit, iterated(items)))
+            return
+        self._loop(lambda item: (_end_for(visit(item)), UNSET), region, (items,), (*changed, visit))
+
+    def _visit_made(
+        self, produce: Any, is_nested: bool, visit: Any, changed: Any, item: Any
+    ) -> Any:
+        for made in produce(item):
+            if not is_nested:
+                return visit(made)
+            progress = Progress()
+
+            def note(each: Any, progress: Progress = progress) -> Any:
+                progress.end = _end_for(visit(each))
+                return progress.end != NEXT
+
+            self.each(made, note, *changed, progress)
+            return progress.end != NEXT
+        return False
+
+    def _loop(
+        self, turn: Any, region: Region, items: tuple[Any, ...], roots: tuple[Any, ...]
+    ) -> tuple[Any, Any]:
+        if items and type(items[0]) is Comprehension and items[0].running is None:
+            progress = Progress()
+
+            def visit(item: Any) -> Any:
+                progress.end, result = turn(item)
+                progress.result = progress.result if result is UNSET else result
+                return progress.end != NEXT
+
+            self.each(items[0], visit, *roots, turn, progress)
+            return progress.end, progress.result
+        sequence = sequence_of(*items) if items else None
+        roots = (*roots, turn, sequence, progress := Progress())
+        if items and sequence is None:
+            for item in items[0]:
+                end, result = self._merged(
+                    (*roots, item), functools.partial(turn, item), region, False
+                )
+                if end != NEXT:
+                    return end, result
+            return NEXT, UNSET
+        merged, scope = (
+            functools.partial(self._merged, roots),
+            functools.partial(self._scope, roots),
+        )
+        bound = self._declarations.bound
+        Loop(region, turn, sequence, progress, merged, scope, self._doubts.__getitem__, bound).run()
+        return progress.end, progress.result
+
+    def _merged(self, roots: Any, run: Callable[[], Any], region: Region, needs_data: bool) -> Any:
+        scope = self._scope(roots)
+        opened = [region, evolve(region, kind="loop")] if region.kind == "long loop" else [region]
+        self._scopes.append(scope)
+        self.paths.open += opened + [evolve(region, kind="comprehension")] * (len(opened) > 1)
+        count = len(opened) + (len(opened) > 1)
         try:
-            if region.kind != "loop":
-                return new_merger().run(run)
-            longest = self._declarations.bounds.get("*")
-            if not run_loop(lambda: run()[0] == "end", new_merger, longest):
-                self.knowledge.give_up([region], f"the loop at line {region.line} is unrolled")
-            return "end", None
+            merger = Merger(
+                self.recorder, self.paths, scope, region, self._doubts[region], needs_data
+            )
+            return self.without_graph(functools.partial(merger.run, run), region)
         finally:
-            del self._scopes[depth:]
+            del self._scopes[-1], self.paths.open[-count:]
 
-    def suspects(self, error: Exception) -> list[Any]:
-        """The merges that may have caused this error."""
-        for kind in type(error).__mro__:
-            if found := [region for region, doubts in self._doubts if kind in doubts]:
-                return found
-        return []
+    def without_graph(self, run: Callable[[], Any], region: Region) -> Any:
+        """Runs a merge, whose results have no graph for autograd."""
+        return run()
+
+    def _scope(self, roots: Any) -> Attributes:
+        outer = self._scopes[-1] if self._scopes else self.attributes
+        scope = internal(outer.now)(roots)
+        return internal(outer.now)(roots) if self.knowledge.pooled and pool_all(scope) else scope
+
+    def suspects(self, error: Exception, symbols: set[Any]) -> list[Any]:
+        """The merges that may have caused this error, which names these symbols."""
+        doubts = self._doubts.items()
+        if isinstance(error, NameError):
+            return [region for region, own in doubts if errors.unset_name(error) in own.dropped]
+        if isinstance(error, Unstackable):
+            return [region for region, own in doubts if own.has_data]
+        if symbols or isinstance(error, Error | CopyNoticed):
+            return [region for region, own in doubts if own.symbols & symbols]
+        return [region for region, own in doubts if own.symbols or own.has_data]
+
+
+class Spent:
+    """What is left of a generator that a loop of the file has run over."""
+
+    def __iter__(self) -> "Spent":
+        return self
+
+    def __next__(self) -> NoReturn:
+        raise Unstackable("is read twice through one generator", "Make a list of it first.")
+
+
+def _end_for(stops: Any) -> Any:
+    return integers.select(stops, BREAK, NEXT) if is_symbolic(stops) else BREAK if stops else NEXT

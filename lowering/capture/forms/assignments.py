@@ -84,7 +84,10 @@ def apply_assignments(
             holders[memory].append(holder)
     sharing = [tuple(group) for group in holders.values() if len(group) > 1]
     sharing += [
-        (h,) for h, view in held.items() if _repeats_elements(view.axes, recorder.writer.ranges)
+        (h,)
+        for h, view in held.items()
+        if _repeats_elements(view.axes, recorder.writer.ranges)
+        or recorder.copies.may_repeat(view.memory)
     ]
     reshaped = {owners[memory]: line for memory, line in reshapes.items() if memory in owners}
     for old, value in assigned.values():

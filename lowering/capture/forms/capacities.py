@@ -31,16 +31,20 @@ class Step:
 
 
 def capacities(
-    steps: list[Step], traced: Callable[[Length], int], given: Callable[[Length], int]
+    steps: list[Step], traced: Callable[[Length], int], given: Callable[[Length], int | None]
 ) -> dict[Length, int]:
-    """Bounds that no step exceeds. Past the length that was `traced`, the `given` one stands."""
+    """Bounds that no step exceeds. Past the length that was `traced`, the `given` one stands.
+
+    A length with none given follows from the others.
+    """
     fixed: dict[Length, int] = {}
     while True:
         bounds = dict.fromkeys((step.target for step in steps), 0) | fixed
         free = [step for step in steps if step.target not in fixed]
         if not (unbounded := _widen(free, bounds, traced)):
             break
-        fixed |= {length: given(length) for length in unbounded}
+        found = {length: high for length in unbounded if (high := given(length)) is not None}
+        fixed |= found or _derived(free, bounds, unbounded, traced, given)
     for _ in range(_NARROWINGS):
         found = _images(free, bounds)
         bounds |= {length: min(bounds[length], high) for length, high in found.items()}
@@ -66,3 +70,10 @@ def _images(steps: Iterable[Step], bounds: dict[Length, int]) -> dict[Length, An
     for step in steps:
         found[step.target] = max(found.get(step.target, 0), step.largest(bounds))
     return found
+
+
+def _derived(steps: list[Step], bounds: Any, lengths: list[Length], traced: Any, given: Any) -> Any:
+    """Only such lengths have passed their bounds so far, so those that they follow from come first."""
+    growing = _widen([step for step in steps if step.target not in lengths], bounds, traced)
+    found = {length: high for length in growing if (high := given(length)) is not None}
+    return found or {length: _images(steps, bounds)[length] for length in lengths}

@@ -1,7 +1,6 @@
 """Putting a form on the model before a trace, and reading the state that the trace leaves."""
 
 import math
-from collections import deque
 from typing import Any
 
 from attrs import evolve
@@ -9,8 +8,7 @@ from torch import Tensor
 
 from multientry.lowering.capture.forms.forms import Form, Slot, State, Unknown
 from multientry.lowering.capture.forms.inputs import Model
-from multientry.lowering.capture.model import containers
-from multientry.lowering.capture.model.attributes import Attributes, Holder
+from multientry.lowering.capture.forms.templates import LONGEST_UNSTACKED, make_alike
 from multientry.lowering.capture.model.interrupts import Restart
 from multientry.lowering.capture.model.structure import (
     ConstantLeaf,
@@ -18,8 +16,9 @@ from multientry.lowering.capture.model.structure import (
     constant_leaf,
     put_together,
 )
+from multientry.lowering.capture.python.data.objects import pool_all
 from multientry.lowering.capture.python.numbers import public, raw
-from multientry.lowering.capture.python.stacking import LONGEST_UNSTACKED, as_stack
+from multientry.lowering.capture.python.tracer import internal
 from multientry.lowering.capture.tensors.recorder import Memory, Recorder
 from multientry.lowering.capture.tensors.symbols import CallRefused
 from multientry.lowering.ir.evaluate import Cone, constant_cone
@@ -53,12 +52,22 @@ class Loaded:
         numbers = [self._numbers.get(x, x) for at, x in self.form.numbers.items() if not at.tensor]
         tensors = {slot: recorder.tensor(value) for slot, value in self.tensors.items()}
         self._memories = {slot: recorder.view_of(x).memory for slot, x in tensors.items()}
-        values = put_together(state.skeleton, map(public, numbers), tensors.values(), self._revived)
+        values = put_together(
+            state.skeleton,
+            map(public, map(self._bounded, self._names(), numbers)),
+            tensors.values(),
+            self._revived,
+        )
         self._model.variables.assign(state.places, values)
+
+    def _names(self) -> list[str]:
+        return [at.name for at in self.form.numbers if not at.tensor]
+
+    def _bounded(self, name: str, number: Any) -> Any:
+        return self._recorder.scalars.within_max_length(number, name)
 
     def state_now(self) -> State:
         model = self._model
-        self._stack_lists()
         state = State(tuple(model.variables.places), model.variables.pieces(self._as_constant))
         state.pieces.numbers[:] = [(name, raw(number)) for name, number in state.pieces.numbers]
         self._find_long_lists(state)
@@ -145,22 +154,18 @@ class Loaded:
                 model.declarations.bound(name) or math.inf
             ) > LONGEST_UNSTACKED
             if model.knowledge.is_stacked[name]:
-                # A stack takes the list's place, so that place is the variable.
-                holders = _lists(model.attributes, name)
-                model.variables.add(holder.place for holder in holders if holder.place)
                 raise Restart(f"{name} gets long, so it is kept as one tensor")
 
     def _leaves_before(self) -> list[tuple[str, Any]]:
         return self.form.example.pieces.numbers + self.form.example.pieces.tensors
 
-    def _stack_lists(self) -> None:
-        model = self._model
-        if names := [name for name, is_stacked in model.knowledge.is_stacked.items() if is_stacked]:
-            now = Attributes(model.attributes.model, model.attributes.functions)
-            for holder in (holder for name in names for holder in _lists(now, name)):
-                stack = as_stack(self._recorder, holder.container)
-                if stack is not None and holder.place:
-                    containers.put(holder.place[0].container, holder.place[1], stack)
+    def pool_objects(self) -> None:
+        if self._model.knowledge.pooled:
+            pool_all(internal(self._model.attributes.now)())
+
+    def make_alike(self) -> None:
+        if self._model.knowledge.has_stand_ins:
+            make_alike(self._model.variables, self._model.knowledge)
 
     def _check_length(self, name: str, length: int) -> None:
         """A container gets some room to show that the code bounds it, before `max_length` does."""
@@ -172,17 +177,6 @@ class Loaded:
                 raise unbounded(name)
             model.knowledge.endless.add(name)
             raise Restart(f"{name} never stops growing, so max_length bounds it")
-
-
-def _lists(attributes: Attributes, name: str) -> list[Holder]:
-    """The list of this name, unless it has a second name or lies in a tuple."""
-    return [
-        holder
-        for holder in attributes.holders
-        if holder.prefix == f"{name}." and type(holder.container) in (list, deque)
-        if attributes.met[id(holder.container)] == 1 and holder.place
-        if not isinstance(holder.place[0].container, tuple)
-    ]
 
 
 def unbounded(name: str) -> Error:

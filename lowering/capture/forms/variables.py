@@ -15,16 +15,18 @@ from multientry.lowering.capture.model.declarations import select
 from multientry.lowering.capture.model.interrupts import Outdated, Restart
 from multientry.lowering.capture.model.knowledge import Knowledge
 from multientry.lowering.capture.model.natives import GENERATORS, Native
-from multientry.lowering.capture.model.stand_in import is_a
+from multientry.lowering.capture.model.stand_in import Immutable, StandIn, is_a
 from multientry.lowering.capture.model.structure import (
     ConstantLeaf,
     Pieces,
     constant_leaf,
+    is_immutable,
     is_storable,
     kind_of,
     put_together,
     take_apart,
 )
+from multientry.lowering.capture.python.data.choices import Moved
 from multientry.lowering.ir.sizes import shape_of
 
 # The key of a place that is all the items of a list, a deque or a dict.
@@ -108,11 +110,22 @@ class Variables:
 
     def values(self) -> list[Any]:
         return [
-            containers.plain_copy(holder.container)
+            _items_of(holder)
             if key is _ITEMS
+            else self._members(holder)
+            if type(holder.owner) is set
             else containers.entries(holder.container).get(key, ABSENT)
             for holder, key in self.places
         ]
+
+    def _members(self, holder: Holder) -> Any:
+        members = containers.target_of(holder.owner)
+        if members is not holder.owner:
+            return members
+        return (set if self._knowledge.stores_data else frozenset)(members)
+
+    def is_old(self, value: Any) -> bool:
+        return not is_immutable(value) and self._if_old("", value) is not None
 
     def initial(self, places: Iterable[Place]) -> list[Any]:
         values = []
@@ -124,16 +137,35 @@ class Variables:
                 containers.refill(values[-1], holder.before)
         return values
 
-    def copies(self, values: list[Any], copy_tensor: Callable[[Tensor], Tensor]) -> list[Any]:
+    def copies(
+        self,
+        values: list[Any],
+        copy_tensor: Callable[[Tensor], Tensor],
+        seen_as: Any = lambda name, value: value,
+    ) -> list[Any]:
         """Values that share nothing that can change with these."""
-        pieces = take_apart((("", value) for value in values), self._if_old, {})
+        pieces = take_apart(
+            zip(
+                [*self.places.values()] if len(values) == len(self.places) else [""] * len(values),
+                values,
+                strict=True,
+            ),
+            self._if_old,
+            self.attributes.labels,
+            seen_as,
+        )
         tensors = [copy_tensor(tensor) for _, tensor in pieces.tensors]
         return put_together(pieces.skeleton, (n for _, n in pieces.numbers), tensors, lambda x: x)
 
     def assign(self, places: Iterable[Place], values: Iterable[Any]) -> None:
         for (holder, key), value in zip(places, values, strict=True):
-            if key is _ITEMS:
+            is_set = type(holder.owner) is set
+            if (key is _ITEMS or is_set) and is_a(value := containers.target_of(value), StandIn):
+                containers.forward(holder.owner, value)
+            elif key is _ITEMS:
                 containers.refill(holder.container, containers.entries(value))
+            elif is_set:
+                holder.container.put(key, value)
             else:
                 containers.update(holder.container, {key: value})
 
@@ -159,7 +191,7 @@ class Variables:
 
         roots = zip(self.places.values(), self.values(), strict=True)
         fixed = self._fixed.keys() - self._knowledge.varying
-        pieces = take_apart(roots, keep, self.attributes.labels)
+        pieces = take_apart(roots, keep, self.attributes.labels, _unless_moved)
         if names := fixed & self._knowledge.varying:
             raise Restart(f"{min(names)} is not always the same constant")
         return pieces
@@ -167,7 +199,7 @@ class Variables:
     def _if_old(self, name: str, value: Any) -> ConstantLeaf | None:
         """An object that export found, and that is no variable's own, stands for itself."""
         is_old = id(value) in self.attributes.met and id(value) not in self._owned.values()
-        return constant_leaf(value) if is_old and not isinstance(value, tuple) else None
+        return constant_leaf(value) if is_old and not is_a(value, tuple | Immutable) else None
 
     def _if_fixed(self, name: str, constant: ConstantLeaf | None) -> ConstantLeaf | None:
         if constant is not None and self._fixed.setdefault(name, constant) == constant:
@@ -205,6 +237,17 @@ class Variables:
             for (holder, key), name in self.places.items()
             if holder not in self._owned and (key is _ITEMS or (holder, _ITEMS) not in self.places)
         }
+
+
+def _items_of(holder: Holder) -> Any:
+    target = containers.target_of(holder.container)
+    if target is not holder.container:
+        return target
+    return target.copy() if containers.can_forward(target) else containers.plain_copy(target)
+
+
+def _unless_moved(_name: str, value: Any) -> Any:
+    return value.notice() if type(value) is Moved else value
 
 
 def _ancestors(holder: Holder) -> Iterable[Place]:

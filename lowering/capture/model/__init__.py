@@ -11,7 +11,8 @@ stand_in.py      the base of what takes the place of a value that is known only 
 containers.py    the places where Python keeps values, each read and refilled as a dict is
 natives.py       objects whose data lies in C, which can be compared and not computed with
 replacements.py  Python objects that take the place of iterators and caches
-reach.py         the walk that finds every object that a method can reach
+    script/          TorchScript as Python
+    reach.py          the walk that finds every object that a method can reach
 attributes.py    what has changed since that walk, and putting it back
 structure.py     values taken apart into a skeleton and leaves
 eager.py         running the methods in eager

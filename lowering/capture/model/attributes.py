@@ -2,7 +2,7 @@
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from multientry.lowering.capture.model.containers import containers_of
 from multientry.lowering.capture.model.declarations import Declarations, MethodDeclaration, select
 from multientry.lowering.capture.model.interrupts import deferring_ctrl_c
 from multientry.lowering.capture.model.reach import Holder, Place, Reach
+from multientry.lowering.capture.model.script.modules import as_python, is_script_module
 from multientry.lowering.capture.model.stand_in import is_a
 from multientry.lowering.upstream.tracing import share_hooks
 from multientry.state.errors import Error
@@ -165,17 +166,33 @@ def borrowed(declarations: Declarations) -> Iterator[Attributes]:
 @contextmanager
 def lent(model: nn.Module, functions: Iterable[Any]) -> Iterator[Attributes]:
     """All that these can reach, which is put back at the end."""
-    attributes = None
-    try:
-        with deferring_ctrl_c():
-            attributes = Attributes(model, functions, replaces=True)
-        yield attributes
-    finally:
-        with deferring_ctrl_c():
-            if attributes is not None:
-                attributes.restore()
-                for container, key, original in attributes.replaced:
-                    containers.put(container, key, original)
+    with ExitStack() as stack:
+        try:
+            with deferring_ctrl_c():
+                found = _walked(model, functions, stack)
+            yield found
+        finally:
+            with deferring_ctrl_c():
+                stack.close()
+
+
+def _walked(model: nn.Module, functions: Iterable[Any], stack: ExitStack) -> Attributes:
+    """A module in TorchScript becomes a plain one, whose attributes the walk then finds."""
+    functions, owners = tuple(functions), list(model.modules())
+    while True:
+        for owner in filter(is_script_module, owners):
+            stack.enter_context(as_python(owner))
+        attributes = Attributes(model, functions, replaces=True)
+        stack.callback(_put_back, attributes)
+        owners = [holder.owner for holder in attributes.holders]
+        if not any(map(is_script_module, owners)):
+            return attributes
+
+
+def _put_back(attributes: Attributes) -> None:
+    attributes.restore()
+    for container, key, original in attributes.replaced:
+        containers.put(container, key, original)
 
 
 def _is_plain(tensor: Any) -> bool:

@@ -1,7 +1,7 @@
 """The places where Python keeps values, each read and refilled as a dict is.
 
-A container is a dict, a list, a deque, a tuple or a `Part`. The methods of the builtin type are used
-on a subclass too, so none of the user's code runs.
+A container is a dict, a list, a deque, a tuple or a `Part`. The methods of the builtin type are
+used on a subclass too, so none of the user's code runs.
 """
 
 import contextlib
@@ -10,13 +10,14 @@ import enum
 import functools
 import threading
 import types
-from collections import OrderedDict, defaultdict, deque
+import weakref
+from collections import Counter, OrderedDict, defaultdict, deque
 from typing import Any
 
 from attrs import define, frozen
 from torch import Tensor, nn
 
-from multientry.lowering.capture.model.stand_in import has_stand_in, is_a, settled
+from multientry.lowering.capture.model.stand_in import Forward, has_stand_in, is_a, settled
 from multientry.lowering.upstream.tracing import (
     FakeTensor,
     is_fake_tensors_own,
@@ -28,6 +29,9 @@ ABSENT = object()
 ORDER = object()
 REGISTRIES = ("_parameters", "_buffers", "_modules")
 COLLECTIONS = (OrderedDict, dict, list, deque, tuple, set)
+_DICTS = {dict, OrderedDict, defaultdict, Counter}
+FORWARDABLE = {list, deque, set, *_DICTS}
+FORWARDED_CLASSES: weakref.WeakSet[type] = weakref.WeakSet()
 
 
 @frozen
@@ -276,6 +280,34 @@ def blank_like(example: Any) -> Any:
 def tuple_like(example: Any, items: Any) -> Any:
     kind = type(example)
     return tuple.__new__(kind, items) if native_base(kind) is tuple else kind(list(items))
+
+
+def target_of(value: Any) -> Any:
+    """What has taken this value's place, or else the value itself."""
+    kind = type(value)
+    if kind in FORWARDABLE:
+        first = next(iter(value.values() if kind in _DICTS else value)) if len(value) == 1 else None
+    elif kind in FORWARDED_CLASSES:
+        first = next((x for part in containers_of(value) for x in entries(part).values()), None)
+    else:
+        return value
+    return target_of(first.target) if type(first) is Forward else value
+
+
+def forward(value: Any, target: Any) -> None:
+    mark = Forward(target)
+    if type(value) is set:
+        _Members(value).put(0, [mark])
+    elif type(value) in FORWARDABLE:
+        refill(value, {Forward.__name__ if type(value) in _DICTS else 0: mark})
+    else:
+        FORWARDED_CLASSES.add(type(value))
+        for part in containers_of(value):
+            refill(part, dict.fromkeys(entries(part), mark))
+
+
+def can_forward(value: Any) -> bool:
+    return type(value) in FORWARDABLE and getattr(value, "maxlen", None) != 0
 
 
 def plain_copy(container: Any) -> Any:

@@ -166,9 +166,6 @@ class Declarations:
             raise Error(
                 f"Builder got a {type(self.model).__name__}.", "Pass an nn.Module, or nothing."
             )
-        for name, module in self.model.named_modules():
-            if isinstance(module, torch.jit.ScriptModule):
-                raise Error(f"{name or 'The model'} is TorchScript.", "Pass the Python module.")
         if any(map(nn.parameter.is_lazy, (*self.model.parameters(), *self.model.buffers()))):
             raise Error("The model has a lazy layer with no weights yet.", "Call the model once.")
         _check_names("method", [entry.name for entry in self.entry_points], limits.METHODS)
@@ -196,7 +193,7 @@ class Declarations:
 
     def bound(self, name: str) -> int | None:
         """The `max_length` for a name. The longest pattern that selects it counts."""
-        patterns = [pattern for pattern in self.bounds if select(pattern, [name])]
+        patterns = [p for p in self.bounds if select(p, [name, name.partition("?")[0]])]
         return self.bounds[max(patterns, key=len)] if patterns else None
 
 

@@ -185,7 +185,7 @@ class EagerRunner:
 
 def is_within(name: str, variables: Collection[str]) -> bool:
     """Whether a dotted name is that of one of the variables, or of a part of one."""
-    return any(f"{name}.".startswith(f"{variable}.") for variable in variables)
+    return any(name.startswith(own) and name[len(own) :][:1] in ".?@" for own in variables)
 
 
 def copies(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -26,6 +26,7 @@ class Outdated(enum.Enum):
     """What a restart has to do again."""
 
     METHOD = "this method in this form"
+    SIZES = "the forms that have sizes of state"
     TRACES = "all methods"
     MODEL = "the walk over the model, and all methods"
 

@@ -7,12 +7,19 @@ grows, so the restarts come to an end.
 
 from collections import defaultdict
 from collections.abc import Iterable
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 from attrs import Factory, define
 
-from multientry.lowering.capture.model.interrupts import Outdated, Restart
+from multientry.lowering.capture.model.interrupts import Interrupt, Outdated, Restart
 from multientry.lowering.ir.graph import Value
+from multientry.state import limits
+from multientry.state.errors import Error
+
+
+class OverBudget(Interrupt):
+    """Paths or forms have multiplied past what an export may spend on them."""
 
 
 @define
@@ -44,7 +51,7 @@ class OfMethod:
     on_trial: tuple[int, str] | None = None
     tried: set[int] = Factory(set)
     # The error for which paths were last left apart. It is the true cause if they are too many.
-    cause: Exception | None = None
+    cause: Error | None = None
 
 
 @define
@@ -63,6 +70,8 @@ class Knowledge:
     merged: set[Any] = Factory(set)
     # The regions that cannot be merged, and all else that made a copy which the code could tell.
     given_up: set[Any] = Factory(set)
+    # Those regions whose paths left different kinds of value.
+    unlike: set[Any] = Factory(set)
     # What each cached function gave for each key, while it is taken to be a mere memo.
     memos: dict[Any, Any] = Factory(dict)
 
@@ -82,6 +91,26 @@ class Knowledge:
     capacities: dict[str, int] = Factory(dict)
     are_capacities_proved: bool = False
     endless: set[str] = Factory(set)
+    # Whether values of different kinds, and containers of different lengths, are merged as data.
+    # It is None until paths or forms multiply, since a few of those cost nothing at run time.
+    has_data: bool | None = None
+    # Whether that goes for the state between calls too.
+    stores_data: bool = False
+    # The local variables that are read after a merge in which they differ.
+    live: set[str] = Factory(set)
+    # By variable: a value that is like all that calls leave there.
+    templates: dict[str, Any] = Factory(dict)
+    # Holds the fields of the objects that lie in containers of run-time length.
+    heap: SimpleNamespace = Factory(SimpleNamespace)
+    pooled: dict[Any, Any] = Factory(dict)
+    # The ints that `max_length` bounds, as they become sizes: by name, or by the line that reads one.
+    bounded: set[str] = Factory(set)
+    # The runs of code that went on multiplying paths and forms, all runs, and the latest merge that
+    # failed, as a variable and a line.
+    work: int = 0
+    runs: int = 0
+    has_many_forms: bool = False
+    obstacle: tuple[str, str] | None = None
     # By name: whether a long list is kept as one tensor, once that has been tried.
     is_stacked: dict[str, bool] = Factory(dict)
 
@@ -91,6 +120,31 @@ class Knowledge:
         self.variables.clear()
         self.is_stacked.clear()
         self.memos.clear()
+        self.templates.clear()
+
+    @property
+    def has_stand_ins(self) -> bool:
+        """Whether a variable or a container may hold a stand-in that code must not see."""
+        return bool(self.has_data) or any(self.is_stacked.values())
+
+    def spend(self, has_many_paths: bool) -> None:
+        """Counts one run of some code."""
+        self.runs += 1
+        self.work += has_many_paths or self.has_many_forms
+        if self.work > limits.RUNS:
+            raise OverBudget
+
+    def store_data(self, reason: str) -> None:
+        if self.has_data is not False and not (self.stores_data or self.is_plain):
+            self.stores_data, self.are_bools_pinned = True, False
+            self.try_data(reason)
+            raise Restart(f"{reason}, so the state has data in place of forms")
+
+    def try_data(self, reason: str, line: str = "") -> None:
+        if self.has_data is None and not self.is_plain:
+            self.has_data = True
+            self.given_up -= self.unlike
+            raise Restart(f"{reason}, so small things are data", line)
 
     def give_up(self, choices: Iterable[Any], reason: str, line: str = "") -> NoReturn:
         self.given_up.update(choices)

@@ -1,8 +1,8 @@
 """The walk that finds every object that a method can reach.
 
 From an object it goes to all that the object holds. From a function of the user's it goes to the
-cells, globals and modules that the code names, and from a class to the methods that some code names.
-It stops at the machinery of Python, PyTorch and the exporter.
+cells, globals and modules that the code names, and from a class to the methods that some code
+names. It stops at the machinery of Python, PyTorch and the exporter.
 """
 
 import abc
@@ -42,7 +42,7 @@ from multientry.lowering.capture.model.containers import (
 from multientry.lowering.capture.model.lines import is_standard, is_users_module
 from multientry.lowering.capture.model.natives import DEFAULT_GENERATORS, Native, Settings, Summary
 from multientry.lowering.capture.model.replacements import replacement_for
-from multientry.lowering.capture.model.stand_in import Transparent, is_a
+from multientry.lowering.capture.model.stand_in import Constant, Immutable, Transparent, is_a
 from multientry.lowering.upstream.modules import global_hooks, hooks_on
 from multientry.lowering.upstream.symbolic import SYMBOLIC
 from multientry.lowering.upstream.tracing import FakeTensor, without_function_modes
@@ -51,7 +51,16 @@ from multientry.lowering.upstream.tracing import FakeTensor, without_function_mo
 _CACHES = {"_flat_weights", "_flat_weight_refs"}
 _SKIPPED = {*_CACHES, *REGISTRIES}
 _IMMUTABLE = (type(None), bool, int, float, complex, str, bytes, range, slice, type(...), Summary)
-_IMMUTABLE += (torch.Size, np.generic, np.dtype, np.ufunc, re.Pattern, types.CodeType, *SYMBOLIC)  # type: ignore[assignment]
+_IMMUTABLE += (
+    Constant,
+    torch.Size,
+    np.generic,
+    np.dtype,
+    np.ufunc,
+    re.Pattern,
+    types.CodeType,
+    *SYMBOLIC,
+)  # type: ignore[assignment]
 # These hold other objects, and cannot be made to hold different ones.
 _LINKS = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType, staticmethod)
 _LINKS += (classmethod, property, frozenset, types.MappingProxyType, operator.methodcaller)  # type: ignore[assignment]
@@ -88,6 +97,7 @@ class Holder:
     is_collection: bool
     # The names of tensors and modules by id, for a dict that has those as its keys.
     labels: Mapping[int, str]
+    owner: Any = None
 
     def name(self, key: Any) -> str:
         if key is ORDER or containers.is_single(self.container):
@@ -133,6 +143,8 @@ class Reach:
         self.labels: dict[int, str] = {}
         self.gradients: dict[int, Gradient] = {}
         self.met: Counter[Any] = Counter()
+        # The ways to each object that `now` has found to be gone.
+        self.released: Counter[int] = Counter()
         self.parents: set[Place | None] = set()
         self.natives: dict[int, Holder] = {}
         self.keyed_by_tensors: list[dict[Any, Any]] = []
@@ -186,14 +198,28 @@ class Reach:
                 self._walk(prefix, optimiser, place, knows_parameters=True)
             self._hold_tensors()
 
+    def add_root(self, name: str, item: Any) -> None:
+        self._later.append((self._root(name), item, None))
+        self.extend([])
+
+    def is_alone(self, item: Any) -> bool:
+        """Whether there is just one way to an object."""
+        return self.met[id(item)] - self.released[id(item)] == 1
+
     def now(self, roots: Iterable[Any] = ()) -> Self:
         """The same objects as they are now, with all that they and these have come to hold."""
         new = copy.copy(self)
         vars(new).update((name, copy.copy(x)) for name, x in vars(self).items() if name != "model")
         new._waiting = defaultdict(list, {name: list(own) for name, own in self._waiting.items()})
         new._replacements, new.holders = None, []
+        # Any change to an object of the model that lies in C is refused when the call ends.
+        lasting = set(self.natives.values()) if self._replacements is not None else ()
+        new.natives = {key: own for key, own in self.natives.items() if own not in lasting}
         for holder in self.holders:
+            if holder in lasting or type(holder.container) is Settings:
+                continue
             if changes := holder.changed(holder.container):
+                new.released.update(id(holder.old(key)) for key in changes)
                 holder = evolve(holder, before=containers.entries(holder.container))
                 new._hold(holder, only=changes)
             else:
@@ -213,14 +239,12 @@ class Reach:
             if issubclass(kind, torch.optim.Optimizer) and id(item) not in self._groups:
                 self._optimisers.append((prefix, item, place))
                 continue
-            if issubclass(kind, enum.Enum):
-                self._note_class(kind)
-            if issubclass(kind, _IMMUTABLE):
+            if issubclass(kind, _IMMUTABLE) and not _has_own_attributes(kind):
                 continue
             identity = (id(item.scope), item.name) if kind is Variable else id(item)
             self.met[identity] += 1
             # A tuple cannot change, so each of its names stands alone.
-            if self.met[identity] == 1 or issubclass(kind, tuple):
+            if self.met[identity] == 1 or issubclass(kind, tuple | Immutable):
                 self._alive.append(item)
                 self._visit(prefix, item, place, knows_parameters)
 
@@ -229,6 +253,10 @@ class Reach:
         if issubclass(kind, type):
             self._note_class(item)
             self._later.extend((prefix, maker, None) for maker in _makers(item))
+        elif issubclass(kind, enum.Enum) or issubclass(kind, _IMMUTABLE):
+            self._note_class(kind)
+            if _has_own_attributes(kind):
+                self._hold_parts(prefix, item, None)
         elif issubclass(kind, types.ModuleType):
             self._note_module(prefix, item)
         elif kind is types.FunctionType:
@@ -257,7 +285,8 @@ class Reach:
             is_collection |= is_a(item, nn.ModuleDict) and part == REGISTRIES.index("_modules")
             before = self._entries(prefix, container)
             self._hold(
-                Holder(prefix, container, before, place, part, is_collection, self.labels), knows
+                Holder(prefix, container, before, place, part, is_collection, self.labels, item),
+                knows,
             )
 
     def _entries(self, prefix: str, container: Any) -> dict[Any, Any]:
@@ -399,6 +428,8 @@ class Reach:
         for name, member in vars(kind).items():
             if name.endswith("__") and name not in _MAKERS and _is_code(member):
                 self._link(f"{prefix}{name}.", [member])
+        for name, member in kind.__members__.items() if issubclass(kind, enum.Enum) else ():
+            self._link(f"{prefix}{name}.", [member])
         if type(kind) not in (type, abc.ABCMeta):
             self._note_class(type(kind))
 
@@ -454,6 +485,12 @@ def _has_data(kind: type) -> bool:
     if issubclass(kind, containers.COLLECTIONS):
         return True
     return is_users_module(module) or is_standard(module) or module.startswith(_OPEN_LIBRARIES)
+
+
+@functools.lru_cache(maxsize=4096)
+def _has_own_attributes(kind: type) -> bool:
+    """For the user's enums, and subclasses of such types as int and str."""
+    return bool(kind.__dictoffset__) and is_users_module(kind.__module__)
 
 
 def has_data(item: Any) -> bool:

@@ -16,7 +16,48 @@ class StandIn:
 
 
 class Transparent:
-    """An object of ours whose attributes are part of the model's state, as those of the user's are."""
+    """An object of ours whose attributes are state, as those of the user's objects are."""
+
+    def part_name(self, name: str, key: Any) -> str:
+        """The name of one attribute, if the object itself goes by `name`."""
+        return f"{name}.{key}"
+
+
+class Immutable(Transparent):
+    """One that never changes. As with a tuple, it does not matter which names share it."""
+
+
+class Constant:
+    """An object of ours that stands for itself, and for any that equals it."""
+
+
+class Forward(Transparent):
+    """All that is left in a container or an object once `target` has taken its place.
+
+    Every name for the original then leads to the target, as rewritten code looks at each value that
+    it loads.
+    """
+
+    def __init__(self, target: Any) -> None:
+        self.target = target
+
+    def __bool__(self) -> NoReturn:
+        raise Unstackable("is handed to code that is written in C")
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or bool(self)
+
+    __hash__ = object.__hash__
+
+
+class Unstackable(Refusal):
+    """The code needs more of a container than its stand-in can do."""
+
+    def __init__(self, cause: str = "", remedy: str = "") -> None:
+        super().__init__(
+            f"has a container whose length is known only at run time, and which {cause}.",
+            remedy or "Keep numbers, tensors, or tuples or objects of those, in a list or a dict.",
+        )
 
 
 class UnstorableObject:

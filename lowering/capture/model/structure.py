@@ -20,7 +20,14 @@ from torch import Tensor, nn
 from multientry.lowering.capture.model import containers
 from multientry.lowering.capture.model.containers import ABSENT, Order
 from multientry.lowering.capture.model.reach import has_data, key_name
-from multientry.lowering.capture.model.stand_in import StandIn, Transparent, UnstorableObject, is_a
+from multientry.lowering.capture.model.stand_in import (
+    Constant,
+    Immutable,
+    StandIn,
+    Transparent,
+    UnstorableObject,
+    is_a,
+)
 from multientry.state import limits
 
 Kind = Literal["bool", "int", "float"]
@@ -29,16 +36,9 @@ _KINDS: dict[Any, Kind] = {bool: "bool", int: "int", float: "float", np.float64:
 _SYMBOLIC: dict[Any, Kind] = {torch.SymBool: "bool", torch.SymInt: "int", torch.SymFloat: "float"}
 # Equal values of these types are one constant.
 _PLAIN = (bool, int, str, bytes, frozenset, range, torch.dtype, torch.device, Fraction, Order)
-_PLAIN += (PurePath,)  # type: ignore[assignment]
+_PLAIN += (PurePath, Constant)  # type: ignore[assignment]
 _BY_TEXT = (float, complex, Decimal, np.generic)
 _METHODS = (types.MethodType, types.BuiltinMethodType)
-
-
-class Wrapper(Transparent):
-    """An object of ours around one `value`, which goes by the object's name."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
 
 
 @frozen
@@ -124,8 +124,9 @@ def take_apart(
     roots: Iterable[tuple[str, Any]],
     keep: Callable[[str, Any], ConstantLeaf | None],
     labels: Mapping[int, str] | None = None,
+    seen_as: Callable[[str, Any], Any] = lambda name, value: value,
 ) -> Pieces:
-    """`keep` says which values stand for themselves.
+    """`keep` says which values stand for themselves, and `seen_as` may give another for each.
 
     With `labels`, which name the tensors and modules that are keys, the skeleton also shows which
     of its tensors are one object.
@@ -135,6 +136,7 @@ def take_apart(
     names: set[str] = set()
 
     def visit(name: str, value: Any, depth: int) -> Any:
+        value = containers.target_of(seen_as(name, containers.target_of(value)))
         is_tensor = is_a(value, Tensor)
         if id(value) in met:
             pieces.repeats.update({name: met[id(value)][1]} if is_tensor else {})
@@ -161,7 +163,7 @@ def take_apart(
             lost = value if is_a(value, UnstorableObject) else _unstorable(name, value)
             pieces.constants.append((name, lost))
             return ConstantLeaf(UnstorableObject, lost)
-        if not is_a(value, tuple):
+        if not is_a(value, tuple | Immutable):
             met[id(value)] = (len(met), name)
             pieces.containers.add(id(value))
         maxlen = value.maxlen if is_a(value, deque) else None
@@ -176,7 +178,8 @@ def take_apart(
         keys = entries if part is value else sorted(entries)
         found = []
         for key in keys:
-            own = name if is_a(value, Wrapper) else f"{name}.{key_name(key, labels or {})}"
+            own = f"{name}.{key_name(key, labels or {})}"
+            own = type(value).part_name(value, name, key) if is_a(value, Transparent) else own
             found.append((constant_leaf(key), visit(own, entries[key], depth + 1)))
         return tuple(found)
 
@@ -217,7 +220,8 @@ def put_together(
         if is_tuple:
             new = containers.tuple_like(node.example, [build(x) for _, x in node.parts[0]])
         else:
-            met.append(new := containers.blank_like(node.example))
+            new = containers.blank_like(node.example)
+            met.extend([] if issubclass(node.kind, Immutable) else [new])
         parts = list(zip(containers.containers_of(new), node.parts, strict=True))
         for container, part in parts[is_tuple:]:
             fill(container, part)

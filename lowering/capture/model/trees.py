@@ -2,13 +2,14 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from attrs import evolve
 from executorch.exir.tensor import scalar_type_table
 
+from multientry.lowering.capture.model.containers import tuple_like
 from multientry.lowering.capture.model.stand_in import UnstorableObject, is_a, settled
 from multientry.lowering.upstream.pytrees import pytree
 from multientry.state import limits
@@ -23,6 +24,17 @@ from multientry.state.signature import (
     TensorSpec,
     dtype_name,
 )
+
+
+class Listed(tuple[Any, ...]):
+    """The parts of a container of run-time length. `type` is that of its `GroupSpec`."""
+
+    type: Any
+
+    def __new__(cls, type: str, parts: Iterable[Any]) -> "Listed":
+        new = super().__new__(cls, parts)
+        new.type = type
+        return new
 
 
 def _example_sizes(tensor: torch.Tensor) -> tuple[Size, ...]:
@@ -59,6 +71,8 @@ def describe(
             "Use tensors, numbers, strings and None, in tuples, lists, dicts and dataclasses.",
         )
     items = tuple(describe(item, subject, sizes, depth + 1) for item in children.values())
+    if isinstance(tree, Listed):
+        return GroupSpec(tree.type, items)
     if isinstance(tree, dict):
         if not all(isinstance(key, str | int) for key in tree):
             raise Error(f"{subject} holds a dict with keys {list(tree)}.", "Use strings or ints.")
@@ -102,10 +116,16 @@ def flatten(tree: Any) -> Iterator[Any]:
         yield from flatten(item)
 
 
-def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
-    if (children := children_of(tree)) is None:
+def map_leaves(
+    function: Callable[[Any], Any], tree: Any, seen_as: Callable[[Any], Any] = lambda node: node
+) -> Any:
+    if (children := children_of(tree := seen_as(tree))) is None:
         return function(tree)
-    items = {key: map_leaves(function, item) for key, item in children.items()}
+    items = {key: map_leaves(function, item, seen_as) for key, item in children.items()}
+    if isinstance(tree, Listed):
+        return Listed(tree.type, items.values())
+    if isinstance(tree, tuple) and hasattr(tree, "__match_args__"):
+        return tuple_like(tree, items.values())
     if isinstance(tree, dict):
         return items
     if isinstance(tree, tuple | list):

@@ -20,10 +20,12 @@ from multientry.lowering.capture.python.numbers import (
     limit,
     negation,
     number,
+    public,
     python_check,
 )
 from multientry.lowering.capture.python.tracer import TRACER, internal
 from multientry.lowering.capture.tensors.floats import Span
+from multientry.lowering.ir.sizes import plain
 
 RAISES_AS_PYTHON = True
 # Floats from here on are whole numbers, and ints up to twice this are exact as floats.
@@ -351,7 +353,11 @@ def _rounded(name: str, value: Any) -> Any:
     span, function = span_of(value), round if name == "round" else getattr(math, name)
     low = function(span.low) if span.low > -(2.0**62) else -math.inf
     high = function(span.high) if span.high < 2.0**62 else math.inf
-    return number(TRACER.get().recorder.floats.whole(name, (expression(value),), low, high), int)
+    recorder = TRACER.get().recorder
+    whole = recorder.symbols.symint(
+        plain(recorder.floats.whole(name, (expression(value),), low, high))
+    )
+    return public(recorder.scalars.within_max_length(whole, recorder.writer.line))
 
 
 def _round(value: Any, digits: Any = None) -> Any:

@@ -72,6 +72,16 @@ def _subclasses(kind: type) -> list[type]:
     return [kind, *(inner for each in kind.__subclasses__() for inner in _subclasses(each))]
 
 
+def unset_name(error: NameError) -> str:
+    """The variable that was read. An error for a local one does not say."""
+    trace: Any = error.__traceback__
+    while trace.tb_next:
+        trace = trace.tb_next
+    steps = dis.get_instructions(trace.tb_frame.f_code)
+    read = next((step.argval for step in steps if step.offset == trace.tb_lasti), "")
+    return str(error.name or read).rstrip("_")
+
+
 def is_caught(kind: type[BaseException]) -> bool:
     """Whether the code around this point may catch such an error. `Exception` stands for any."""
     if not issubclass(kind, Exception):

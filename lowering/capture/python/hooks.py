@@ -4,7 +4,9 @@ import builtins
 import enum
 import functools
 import logging
+import operator
 import sys
+from collections import deque
 from collections.abc import Callable
 from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType
 from typing import Any, cast
@@ -14,19 +16,31 @@ import torch
 from multientry.lowering.capture.model.bytecode import Rewritten, code_of, is_rewritten, names_in
 from multientry.lowering.capture.model.interrupts import Restart, stop_for_ctrl_c
 from multientry.lowering.capture.model.lines import is_users_module
+from multientry.lowering.capture.model.script.modules import python_callable
 from multientry.lowering.capture.model.stand_in import is_a, settled
 from multientry.lowering.capture.python import (
+    attention,
     errors,
     functionals,
     identity,
     keys,
     mathematics,
+    numpy_numbers,
     stand_ins,
     text,
 )
+from multientry.lowering.capture.python.data import builtins as data
+from multientry.lowering.capture.python.data import sequences
+from multientry.lowering.capture.python.data.choices import UNSET
+from multientry.lowering.capture.python.data.loading import loaded
 from multientry.lowering.capture.python.numbers import RunTimeBool, expression, with_plain_bools
 from multientry.lowering.capture.python.rewriting import rewritten
-from multientry.lowering.capture.python.sourceless import compares_identities, scope_without_source
+from multientry.lowering.capture.python.sourceless import (
+    IN_PYTHON,
+    compares_identities,
+    is_generated,
+    scope_without_source,
+)
 from multientry.lowering.capture.python.syntax import Region
 from multientry.lowering.capture.python.tracer import TRACER, internal, unwatched
 from multientry.lowering.upstream.tracing import CALLS_USERS_CODE, DECORATORS, uncompiled
@@ -48,6 +62,9 @@ class Hooks(Rewritten):
     different = staticmethod(identity.different)
     is_none, is_true, is_false = map(identity.Singleton, (None, True, False))
     catching = errors.Catching
+    loaded = staticmethod(loaded)
+    iterated = staticmethod(sequences.iterated)
+    unset = UNSET
     caught = staticmethod(errors.caught)
     manager = staticmethod(errors.manager)
 
@@ -72,6 +89,8 @@ class Hooks(Rewritten):
             return _builtin_method(function)
         if kind is MethodType:
             return MethodType(self.callee(function.__func__), function.__self__)
+        if kind in (torch.jit.ScriptFunction, torch.ScriptMethod):
+            return self.callee(python_callable(function))
         if issubclass(kind, enum.EnumType):
             return lambda *args, **kwargs: function(*settled(args), **kwargs)
         if kind is functools.partial:
@@ -90,13 +109,16 @@ class Hooks(Rewritten):
         if module == logging.__name__ and code.co_name in _LOGGING:
             return unwatched(text.for_a_reader(function))
         is_users, tracer = is_users_module(module), TRACER.get()
-        if is_prepared(code) or not (is_users or module.startswith(CALLS_USERS_CODE)):
+        if is_prepared(code) or not (is_users or module.startswith((*CALLS_USERS_CODE, IN_PYTHON))):
             return function
         if is_users:
             tracer.follow(function)
         path = code.co_filename
         regions = frozenset(region for region in tracer.knowledge.merged if region.path == path)
-        new, scope = rewritten(code, path, regions, self), function.__globals__
+        new, scope = (
+            rewritten(code, path, regions, self, tracer.knowledge.has_stand_ins),
+            function.__globals__,
+        )
         if new is None:
             scope = scope_without_source(function, self.callee)
             prepare_for_sourceless(code, function.__globals__, scope is not function.__globals__)
@@ -129,22 +151,39 @@ class Hooks(Rewritten):
     def middle(self) -> Any:
         return self._middles.pop(id(sys._getframe(1)))
 
-    def region(self, run: Callable[[], tuple[str, Any]], where: tuple[Any, ...]) -> tuple[str, Any]:
+    def region(self, run: Callable[[], Any], where: tuple[Any, ...]) -> tuple[Any, Any]:
         return TRACER.get().run_region(run, Region(*where))
 
-    def counter(self, *bounds: Any) -> list[Any]:
-        """The next number of a `range`, its end and its step."""
-        numbers = [x.item() if isinstance(x, torch.Tensor) else x for x in bounds]
-        return [0, *numbers, 1] if len(numbers) == 1 else [*numbers, 1][:3]
+    def loop(self, turn: Any, where: tuple[Any, ...], *items: Any) -> tuple[Any, Any]:
+        """A `while` has no items."""
+        return TRACER.get().run_loop(turn, Region(*where), *items)
 
-    def is_done(self, counter: list[Any]) -> Any:
-        at, end, step = counter
-        return at >= end if step > 0 else at <= end
+    def sequence(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return loaded((sequences.maker_for(function) or self.callee(function))(*args, **kwargs))
 
-    def take(self, counter: list[Any]) -> Any:
-        at, _, step = counter
-        counter[0] = at + step
-        return at
+    def comprehension(self, items: Any, produce: Any, is_nested: bool, where: Any) -> Any:
+        return sequences.Comprehension(items, produce, is_nested, Region(*where))
+
+    def collected(self, comprehension: Any, kind: str) -> Any:
+        return loaded(self.callee(vars(builtins)[kind])(comprehension))
+
+    def spliced(self, is_list: bool, *parts: Any) -> Any:
+        """`[*items, item]`."""
+        made: list[Any] = []
+        for part in parts:
+            data.extend(made, part)
+        return loaded(made) if is_list else self.callee(tuple)(loaded(made))
+
+    def all_loaded(self, items: Any) -> Any:
+        return map(loaded, items)
+
+    def augmented(self, old: Any, other: Any, name: str) -> Any:
+        if name == "iadd" and type(old) in (list, deque) and sequences.is_dynamic(other):
+            data.extend(old, other)
+            return old
+        if name == "iadd" and type(old) is str:
+            return old + other
+        return getattr(operator, name)(old, other)
 
 
 HOOKS = Hooks()
@@ -170,6 +209,10 @@ def prepare_for_sourceless(code: CodeType, scope: dict[str, Any], has_hooks: boo
                 "Define the function in a file.",
             )
         )
+    if knowledge.has_stand_ins and not is_generated(code):
+        knowledge.has_data = False
+        knowledge.is_stacked = dict.fromkeys(knowledge.is_stacked, False)
+        raise Restart(f"{code.co_name} has no source, so it must not meet a stand-in for data")
     if not knowledge.is_plain and compares_identities(code, scope):
         knowledge.is_plain, knowledge.are_bools_pinned = True, True
         knowledge.merged.clear()
@@ -200,7 +243,7 @@ def _builtin_method(method: Any) -> Any:
                 "Keep its data in tensors, numbers and Python's containers, or use it outside.",
             )
         )
-    return keys.keyed_method(method)
+    return data.method_of_plain(method) or keys.keyed_method(method)
 
 
 def _of_pytorch(function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -228,24 +271,14 @@ def _apply(apply: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return apply(*map(traced, args) if torch.is_grad_enabled() else args, **kwargs)
 
 
-def stand_in(function: Any, replacement: Callable[..., Any]) -> None:
-    """Has traced code call `replacement` wherever it calls `function`."""
-    _STAND_INS[id(function)] = replacement
-
-
-def stand_in_for_some(function: Any, kind: type, replacement: Callable[..., Any]) -> None:
-    """The same, for the calls whose first argument is of this kind."""
-    usual = _STAND_INS.get(id(function), function)
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return (replacement if args and is_a(args[0], kind) else usual)(*args, **kwargs)
-
-    stand_in(function, call)
-
-
 _STAND_INS = {
     id(function): own
     for function, own in (
-        stand_ins.STAND_INS | mathematics.STAND_INS | functionals.STAND_INS
+        stand_ins.STAND_INS
+        | mathematics.STAND_INS
+        | functionals.STAND_INS
+        | data.STAND_INS
+        | attention.STAND_INS
+        | numpy_numbers.STAND_INS
     ).items()
 }

@@ -14,6 +14,7 @@ from multientry.lowering.capture.python.numbers import (
 )
 from multientry.lowering.capture.python.text import RunTimeText, refuse_text
 from multientry.lowering.capture.python.tracer import TRACER, internal
+from multientry.lowering.capture.tensors.copies import CopyNoticed
 from multientry.state.errors import Refusal
 
 RAISES_AS_PYTHON = True
@@ -40,6 +41,12 @@ class Singleton:
 
 def same(left: Any, right: Any) -> Any:
     """`left is right`."""
+    if left is not right and (is_a(left, StandIn) or is_a(right, StandIn)):
+        for one, other in ((left, right), (right, left)):
+            if is_a(one, StandIn) and hasattr(type(one), "is_same"):
+                return type(one).is_same(one, other)
+    if left is not right and type(left) is type(right) and _is_copied(left):
+        _notice_copies()
     if is_a(left, Tensor) and is_a(right, Tensor):
         return _same_tensor(left, right) if TRACER.get(None) else left is right
     if left is right or not (is_a(left, StandIn) or is_a(right, StandIn)):
@@ -57,6 +64,19 @@ def same(left: Any, right: Any) -> Any:
     if kind_of_number(left) is not bool:
         refuse(Refusal("compares a number that varies with `is`.", "Compare numbers with ==."))
     return negation(left ^ right)
+
+
+def _is_copied(value: Any) -> bool:
+    """Whether a merge or a form makes a new one of these, since it cannot change."""
+    is_frozen = getattr(getattr(type(value), "__dataclass_params__", None), "frozen", False)
+    tracer = TRACER.get(None)
+    return (
+        tracer is not None and (is_frozen or is_a(value, tuple)) and bool(tracer.knowledge.merged)
+    )
+
+
+def _notice_copies() -> None:
+    refuse(CopyNoticed(set(TRACER.get().knowledge.merged)))
 
 
 def different(left: Any, right: Any) -> Any:

@@ -24,6 +24,7 @@ from multientry.lowering.capture.model.attributes import Attributes
 from multientry.lowering.capture.model.bytecode import Detour, code_of
 from multientry.lowering.capture.model.interrupts import Outdated, Restart
 from multientry.lowering.capture.model.lines import is_users_frame, line_text
+from multientry.lowering.capture.model.stand_in import settled
 from multientry.lowering.capture.python.errors import refuse
 from multientry.lowering.capture.python.hooks import HOOKS, is_prepared, prepare_for_sourceless
 from multientry.lowering.capture.python.stand_ins import CLOCKS
@@ -36,6 +37,8 @@ _LOCK = threading.Lock()
 # How many exports need each function's detour.
 _USERS: Counter[Any] = Counter()
 _SELDOM_IMPLICIT = ("__call__", "__del__", "__repr__", "__setstate__", "__getstate__")
+# Python takes nothing but its own types from these.
+_CONVERSIONS = {f"__{name}__" for name in "bool index int float hash str repr format".split()}  # noqa: SIM905
 _THREADS = (threading.Thread.start, concurrent.futures.ThreadPoolExecutor.submit)
 _THREAD_CODE = {id(function.__code__) for function in _THREADS}
 # These give another answer in each call.
@@ -80,7 +83,8 @@ def _detour(function: Any) -> CodeType:
 
     def enter(*args: Any, **kwargs: Any) -> Any:
         if TRACER.get(None) is not None and isinstance(sys.getprofile(), Watcher):
-            return HOOKS.callee(function)(*args, **kwargs)
+            result = HOOKS.callee(function)(*args, **kwargs)
+            return settled(result) if code.co_name in _CONVERSIONS else result
         original = FunctionType(code, function.__globals__, None, None, function.__closure__)
         return original(*args, **kwargs)
 

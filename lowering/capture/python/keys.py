@@ -8,10 +8,12 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
-from multientry.lowering.capture.model.stand_in import is_a, settled
-from multientry.lowering.capture.python import integers
+from multientry.lowering.capture.model.stand_in import StandIn, has_stand_in, is_a, settled
+from multientry.lowering.capture.model.structure import kind_of
+from multientry.lowering.capture.python import integers, numpy_numbers
 from multientry.lowering.capture.python.arithmetic import select
 from multientry.lowering.capture.python.identity import note_hashed, same
 from multientry.lowering.capture.python.numbers import (
@@ -23,6 +25,7 @@ from multientry.lowering.capture.python.numbers import (
     negation,
     python_check,
 )
+from multientry.lowering.capture.python.tracer import TRACER
 
 RAISES_AS_PYTHON = True
 _HASHED = (dict, set, frozenset, Counter, OrderedDict, defaultdict, type({0: 0}.keys()))
@@ -30,6 +33,8 @@ _SEQUENCES = (list, tuple, deque, str, range, nn.ModuleList, nn.Sequential, nn.P
 _READS = ("get", "pop", "discard", "remove", "move_to_end", "__contains__", "__delitem__")
 _WRITES = ("add", "setdefault", "__setitem__")
 _SEARCHES = ("index", "count", "remove", "__contains__")
+# Up to this many keys, each set of them is a form.
+_FEW_KEYS = 4
 _NEVER_A_NUMBER = (str, bytes, tuple, type(None))
 
 
@@ -47,7 +52,12 @@ class _Keyed:
     def __getitem__(self, key: Any) -> Any:
         items = self._container
         if type(items) in _HASHED:
-            return items[_plain(items, key, type(items) is defaultdict)]
+            may_add = type(items) is defaultdict
+            table = _table(items, key) if may_add else None
+            return items[_plain(items, key, may_add)] if table is None else table[key]
+        if type(items) is np.ndarray:
+            is_table = items.ndim == 1 and items.dtype.kind in "if" and is_a(key, RunTimeInt)
+            return numpy_numbers.looked_up(items, _position(items, key)) if is_table else items[key]
         key = _position(items, key)
         if is_symbolic(key) and type(items) is range:
             return items.start + key * items.step
@@ -57,8 +67,12 @@ class _Keyed:
 
     def __setitem__(self, key: Any, value: Any) -> None:
         items = self._container
-        if type(items) in _HASHED:
+        if type(items) in _HASHED and (table := _table(items, key)) is not None:
+            table[key] = value
+        elif type(items) in _HASHED:
             items[_plain(items, key, True)] = value
+        elif type(items) is np.ndarray:
+            items[key] = value
         elif is_symbolic(key := _position(items, key)) and _can_select(items, value):
             for position, item in enumerate(list(items)):
                 items[position] = select(key == position, value, item)
@@ -72,7 +86,9 @@ class _Keyed:
 
 
 def keyed(container: Any) -> Any:
-    return _Keyed(container) if type(container) in _HASHED + _SEQUENCES else container
+    return (
+        _Keyed(container) if type(container) in (*_HASHED, *_SEQUENCES, np.ndarray) else container
+    )
 
 
 def _position(items: Any, key: Any) -> Any:
@@ -107,6 +123,8 @@ def _picked(items: list[Any], position: Any) -> Any:
 
 def is_in(item: Any, container: Any) -> Any:
     kind = type(container)
+    if issubclass(kind, StandIn) and hasattr(kind, "holds"):
+        return container.holds(item)
     if kind is range and is_a(item, RunTimeInt):
         start, stop, step = container.start, container.stop, container.step
         is_inside = (item >= start) & (item < stop) if step > 0 else (item <= start) & (item > stop)
@@ -141,13 +159,22 @@ def keyed_method(method: Any) -> Callable[..., Any]:
         _compare_identities(container, item)
         return method(item, *args)
 
+    def count(item: Any) -> Any:
+        if not all(map(is_number, (item, *container))):
+            return search(item)
+        return sum(True if each is item else each == item for each in container)
+
     def look_up(*args: Any, **kwargs: Any) -> Any:
+        if name in _WRITES and args and (table := _table(container, args[0])) is not None:
+            return getattr(table, name)(*args, **kwargs)
         keys = [_plain(container, key, name in _WRITES) for key in args[:1]]
         return method(*keys, *args[1:], **kwargs)
 
     if type(container) in _HASHED and name in _READS + _WRITES:
         return look_up
-    return search if is_a(container, (list, tuple, deque)) and name in _SEARCHES else method
+    if not is_a(container, (list, tuple, deque)) or name not in _SEARCHES:
+        return method
+    return count if name == "count" else search
 
 
 def known(key: Any) -> Any:
@@ -156,8 +183,26 @@ def known(key: Any) -> Any:
     return settled(key)
 
 
+def _table(container: Any, key: Any) -> Any:
+    """The stand-in for a dict or a set, if this key may be one of many that it lacks."""
+    if not any(map(is_symbolic, key if type(key) is tuple else [key])):
+        return None
+    low, high = (
+        integers.bounds(key)
+        if is_a(key, RunTimeInt)
+        else (0, 1 if kind_of(key) == "bool" else _FEW_KEYS)
+    )
+    if high - low <= len(container) and all(each in container for each in range(low, high + 1)):
+        return None
+    if high - low >= _FEW_KEYS:
+        TRACER.get().knowledge.try_data("a key is known only at run time")
+    return TRACER.get().as_data(container)
+
+
 def _plain(container: Any, key: Any, may_add: bool) -> Any:
     """A number is compared with each key that is there, so it needs no bound to be looked up."""
+    if type(key) is tuple and not may_add and all(map(is_number, key)) and has_stand_in(key):
+        return next((other for other in container if key == other), _Missing())
     if not is_a(key, RunTimeInt | RunTimeFloat):
         return known(key)
     for other in container:

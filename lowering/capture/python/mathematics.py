@@ -270,7 +270,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 def as_number(value: Any) -> Any:
     """Python takes a tensor of one element for its number."""
-    return value.item() if is_a(value, Tensor) else value
+    is_numpys = is_symbolic(value) and value.numpy_type
+    return value.item() if is_a(value, Tensor) or is_numpys else value
 
 
 def _stand_in(builtin: Any, function: Callable[..., Any]) -> Callable[..., Any]:

@@ -9,6 +9,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
@@ -38,10 +39,12 @@ _SymBool: Any = torch.SymBool
 class RunTimeNumber(StandIn):
     node: Any
     kind: Any
+    # The type that it has in eager, if that is one of NumPy's scalars.
+    numpy_type: Any = None
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
-        return self.kind
+        return self.numpy_type or self.kind
 
     @internal
     def settled(self) -> Any:
@@ -102,6 +105,11 @@ class RunTimeNumber(StandIn):
     def real(self) -> Any:
         return +self  # type: ignore[operator]
 
+    def item(self) -> Any:
+        if not self.numpy_type:
+            raise AttributeError(f"{self.kind.__name__!r} object has no attribute 'item'")
+        return type(self)(self.node)
+
     def conjugate(self) -> Any:
         return self.real
 
@@ -158,6 +166,8 @@ def kind_of_number(number: Any) -> type:
 
 def _operator(name: str, is_reflected: bool = False) -> Callable[..., Any]:
     def apply(own: Any, other: Any, *rest: Any) -> Any:
+        if is_a(other, np.generic) or (is_number(other) and _is_numpys(own, other)):
+            return ARITHMETIC["numpy"](name, *((other, own) if is_reflected else (own, other)))
         if is_number(other):
             return ARITHMETIC[name](*((other, own) if is_reflected else (own, other)), *rest)
         is_misfit = type(other) in _NO_NUMBERS
@@ -171,7 +181,18 @@ def _operator(name: str, is_reflected: bool = False) -> Callable[..., Any]:
 
 
 def _unary(name: str) -> Callable[..., Any]:
-    return lambda own, *rest: ARITHMETIC[name](own, *rest)
+    def apply(own: Any, *rest: Any) -> Any:
+        return (
+            ARITHMETIC["numpy"](name, own, *rest)
+            if own.numpy_type
+            else ARITHMETIC[name](own, *rest)
+        )
+
+    return apply
+
+
+def _is_numpys(*numbers: Any) -> bool:
+    return any(is_symbolic(each) and each.numpy_type for each in numbers)
 
 
 for _name in _BINARY + _COMPARISONS:

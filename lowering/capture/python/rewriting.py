@@ -12,6 +12,7 @@ from types import CodeType
 from typing import Any
 
 from multientry.lowering.capture.python import syntax
+from multientry.lowering.capture.python.loads import Loads
 from multientry.lowering.capture.python.regions import Regions
 from multientry.lowering.capture.python.syntax import HOOKS, Region, hook, statements
 
@@ -19,7 +20,9 @@ _TESTS = {ast.Is: "same", ast.IsNot: "different", ast.In: "is_in", ast.NotIn: "i
 
 
 @functools.lru_cache(maxsize=4096)
-def rewritten(code: CodeType, path: str, regions: frozenset[Region], hooks: Any) -> CodeType | None:
+def rewritten(
+    code: CodeType, path: str, regions: frozenset[Region], hooks: Any, watches_loads: bool
+) -> CodeType | None:
     """`path` is that of the code, which equal code from another file does not share."""
     definition = syntax.definition_of(code)
     if definition is None:
@@ -27,7 +30,9 @@ def rewritten(code: CodeType, path: str, regions: frozenset[Region], hooks: Any)
     module, position = copy.deepcopy(definition[0]), definition[1]
     if regions:
         module = Regions(path, regions).visit(module)
-    module = ast.fix_missing_locations(_Hooked().visit(module))
+    if watches_loads:
+        module = Loads().visit(ast.fix_missing_locations(module))
+    module = ast.fix_missing_locations(_Hooked().visit(ast.fix_missing_locations(module)))
     new = syntax.namesakes(syntax.compiled(module, code), code)[position]
     return _bound(new, hooks) if new.co_freevars == code.co_freevars else None
 

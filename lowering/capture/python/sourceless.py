@@ -5,18 +5,23 @@ Its `is` gets no hook, so where that could meet a stand-in, the trace does witho
 bools and without merged tensors.
 """
 
+import ast
 import builtins
 import dis
 import functools
+import inspect
 import itertools
 from collections.abc import Callable
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from torch import Tensor
 
 from multientry.lowering.capture.model.bytecode import instructions
 from multientry.lowering.capture.model.stand_in import is_a
+
+# The name of the modules that `without_c` makes.
+IN_PYTHON = "multientry.lowering.library"
 
 
 class _Globals(dict[str, Any]):
@@ -64,3 +69,19 @@ def compares_identities(code: CodeType, scope: dict[str, Any]) -> bool:
 def _compared(code: CodeType) -> list[dis.Instruction]:
     pairs = itertools.pairwise(instructions(code))
     return [operand for operand, step in pairs if step.opname == "IS_OP"]
+
+
+def is_generated(code: CodeType) -> bool:
+    """Whether it is a method that dataclasses, attrs or namedtuple wrote, which only moves fields."""
+    is_special = code.co_name.startswith("__") or code.co_name == "<lambda>"
+    return is_special and code.co_filename.startswith(("<string>", "<attrs"))
+
+
+@functools.cache
+def without_c(module: ModuleType) -> dict[str, Any]:
+    """The functions of a module of Python's library as it has them in Python, to be traced."""
+    path = inspect.getfile(module)
+    tree = ast.parse(inspect.getsource(module))
+    tree.body = [statement for statement in tree.body if isinstance(statement, ast.FunctionDef)]
+    exec(compile(tree, path, "exec"), scope := {"__name__": IN_PYTHON, "RAISES_AS_PYTHON": True})
+    return scope

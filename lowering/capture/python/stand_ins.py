@@ -1,5 +1,6 @@
 """What builtins do in traced code, where a number may be known only at run time."""
 
+import copy
 import functools
 import operator
 import sys
@@ -120,12 +121,12 @@ def _extreme(builtin: Any) -> Callable[..., Any]:
         if key is None:
             return functools.reduce(functools.partial(_better, is_largest), items)
         key = _called(key)
-        best, best_key = items[0], key(items[0])
-        for item in items[1:]:
+        best, best_key = 0, key(items[0])
+        for position, item in enumerate(items[1:], 1):
             own = key(item)
             wins = _bool(own > best_key if is_largest else own < best_key)
-            best, best_key = pick(wins, item, best), pick(wins, own, best_key)
-        return best
+            best, best_key = pick(wins, position, best), pick(wins, own, best_key)
+        return keys.keyed(items)[best]
 
     return find
 
@@ -185,10 +186,6 @@ def _is_compiling() -> bool:
     return not sys._getframe(1).f_globals.get("__name__", "").startswith("torch.optim")
 
 
-def _sorted(items: Any, *, key: Any = None, reverse: Any = False) -> Any:
-    return sorted(items, key=_called(key), reverse=reverse)
-
-
 def _from_numpy(array: Any) -> Tensor:
     tensor = torch.from_numpy(array)
     internal(TRACER.get().recorder.arrays.name)(TRACER.get().recorder.memory_of(tensor), array)
@@ -196,6 +193,7 @@ def _from_numpy(array: Any) -> Tensor:
 
 
 STAND_INS: dict[Any, Callable[..., Any]] = {
+    copy.copy: lambda item: item.detach() if is_a(item, Tensor) else copy.copy(item),
     torch.from_numpy: _from_numpy,
     len: _length,
     int: _int,
@@ -203,7 +201,6 @@ STAND_INS: dict[Any, Callable[..., Any]] = {
     bool: _bool,
     max: _extreme(max),
     min: _extreme(min),
-    sorted: _sorted,
     map: lambda function, *items: map(_called(function), *items),
     filter: lambda function, items: filter(_called(function), items),
     functools.reduce: lambda function, *rest: functools.reduce(_called(function), *rest),

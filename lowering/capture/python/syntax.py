@@ -15,23 +15,26 @@ from attrs import frozen
 # The compiler takes no object as a constant, so this text holds the place of the hooks.
 HOOKS = "multientry's hooks"
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
-_COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 # A region becomes a function of its own, in which these would mean something else.
 _IMMOVABLE = (ast.Yield, ast.YieldFrom, ast.Await, ast.Global, ast.Nonlocal)
+# How a region ends. A `while` is done once its test fails.
+NEXT, BREAK, RETURN, CONTINUE, DONE = range(5)
 
 
 @frozen
 class Region:
     """Code whose paths can be merged where it ends.
 
-    It is the statement at this position, that and the rest of its block, or one turn of that loop.
-    A shortcut is a line on which a stand-in picks one of two tensors without a branch.
+    It is the statement at this position, that and the rest of its block, or one turn of that loop
+    or comprehension. A long loop has a fixed count, and is not unrolled all the same. A shortcut is
+    a line on which a stand-in does without a branch.
     """
 
     path: str
     line: int
     column: int
-    kind: Literal["statement", "rest", "loop", "shortcut"]
+    kind: Literal["statement", "rest", "loop", "long loop", "comprehension", "shortcut"]
 
 
 def tree_of(path: str) -> ast.Module | None:
@@ -80,25 +83,61 @@ def namesakes(outer: CodeType, code: CodeType) -> list[CodeType]:
     return found
 
 
-def regions_at(path: str, line: int) -> list[Region]:
-    """The regions around a line of a function, from the smallest to the largest."""
-    tree = tree_of(path)
+@frozen
+class Surroundings:
+    """The regions around a position, from the smallest. `head` is the `for` whose head it is in."""
+
+    comprehensions: tuple[Region, ...]
+    statements: tuple[Region, ...]
+    head: Region | None
+
+
+def regions_at(path: str, line: int, column: int) -> Surroundings:
+    return _surroundings(tree_of(path), path, line, column)
+
+
+@functools.lru_cache(maxsize=4096)
+def _surroundings(tree: ast.Module | None, path: str, line: int, column: int) -> Surroundings:
     regions: list[Region] = []
-    block = tree.body if tree else []
+    block, last = tree.body if tree else [], None
     while statement := next((s for s in block if _holds(s, line)), None):
         where = (path, statement.lineno, statement.col_offset)
-        rest = block[block.index(statement) :]
         if isinstance(statement, ast.FunctionDef | ast.ClassDef):
             regions = []
-        elif any(jumps(statement)):
+        elif not any(jumps(statement)):
+            regions += [Region(*where, "statement")] * _is_movable(statement)
+        else:
+            rest = block[block.index(statement) :]
             regions += [Region(*where, "rest")] * all(map(_is_movable, rest))
-        elif _is_movable(statement):
-            regions += [Region(*where, "statement")]
-            regions += [Region(*where, "loop")] * _is_loop(statement)
+        is_after_loop = _is_loop(statement) and any(_holds(s, line) for s in statement.orelse)  # type: ignore[attr-defined]
+        regions += [Region(*where, "loop")] * (_is_loop(statement) and not is_after_loop)
         # A line number cannot tell a body from the head that shares its line.
         inner = (b for b in _blocks(statement) if b and b[0].lineno > statement.lineno)
-        block = next((b for b in inner if any(_holds(s, line) for s in b)), [])
-    return regions[::-1]
+        block, last = next((b for b in inner if any(_holds(s, line) for s in b)), []), statement
+    head = None
+    if isinstance(last, ast.For) and _is_loop(last):
+        head = regions[-1] if (line, column) < _start(last.body[0]) else None
+    found = (node for node in (ast.walk(last) if last else ()) if is_plain_comprehension(node))
+    around = sorted(_start(n) for n in found if _start(n) <= (line, column) < _end(n))
+    return Surroundings(
+        tuple(Region(path, *start, "comprehension") for start in reversed(around)),
+        tuple(region for region in reversed(regions) if region != head),
+        head,
+    )
+
+
+def is_plain_comprehension(node: Any) -> bool:
+    if not isinstance(node, COMPREHENSIONS) or any(part.is_async for part in node.generators):
+        return False
+    return not any(isinstance(each, (ast.NamedExpr, *_IMMOVABLE)) for each in ast.walk(node))
+
+
+def _start(node: Any) -> tuple[int, int]:
+    return node.lineno, node.col_offset
+
+
+def _end(node: Any) -> tuple[int, int]:
+    return node.end_lineno, node.end_col_offset
 
 
 def own_nodes(node: ast.AST, skipped: tuple[type, ...] = ()) -> Iterator[Any]:
@@ -110,7 +149,7 @@ def own_nodes(node: ast.AST, skipped: tuple[type, ...] = ()) -> Iterator[Any]:
 
 
 def assigned_names(statement: ast.stmt) -> set[str]:
-    nodes = list(own_nodes(statement, _COMPREHENSIONS))
+    nodes = list(own_nodes(statement, COMPREHENSIONS))
     nodes += (n.target for n in own_nodes(statement) if isinstance(n, ast.NamedExpr))
     return set(filter(None, map(_bound_name, nodes)))
 
@@ -146,11 +185,8 @@ def jumps(node: ast.AST, is_in_loop: bool = False) -> Iterator[ast.stmt]:
             yield from jumps(child, is_in_loop or child in body)
 
 
-def _is_loop(statement: ast.stmt) -> bool:
-    match statement:
-        case ast.While(orelse=[]) | ast.For(iter=ast.Call(ast.Name("range")), orelse=[]):
-            return True
-    return False
+def _is_loop(statement: ast.stmt | None) -> bool:
+    return isinstance(statement, ast.For | ast.While) and _is_movable(statement)
 
 
 def _is_movable(statement: ast.stmt) -> bool:

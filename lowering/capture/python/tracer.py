@@ -35,7 +35,20 @@ class Tracer(Protocol):
     def shortcut(self) -> Region | None:
         """This line, if it may make a copy in place of taking a branch."""
 
-    def run_region(self, run: Callable[[], tuple[str, Any]], region: Region) -> tuple[str, Any]: ...
+    def doubt(self, maker: Any) -> None:
+        """This shortcut has made a stand-in, and is given up if that cannot do what code asks."""
+
+    def as_data(self, container: Any) -> Any:
+        """The stand-in that takes this container's place, or None if it has to stay as it is."""
+
+    def run_region(self, run: Callable[[], Any], region: Region) -> tuple[Any, Any]:
+        """How the region ended, and what it returned."""
+
+    def run_loop(self, turn: Callable[[Any], Any], region: Region, *items: Any) -> tuple[Any, Any]:
+        """The same for a loop. A `while` has no items."""
+
+    def each(self, items: Any, visit: Callable[[Any], Any], *changed: Any) -> None:
+        """A loop of ours, which stops once `visit` returns true. It may change these objects."""
 
 
 TRACER: ContextVar[Tracer] = ContextVar("tracer")

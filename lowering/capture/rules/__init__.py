@@ -16,6 +16,8 @@ from multientry.lowering.upstream.operators import OpOverload
 
 Rule = Callable[..., Any]
 RULES: dict[OpOverload, Rule] = {}
+# The operators of other libraries go by name, so that none of those has to be installed.
+BY_NAME: dict[str, Rule] = {}
 
 
 def rule(*ops: OpOverload) -> Callable[[Rule], Rule]:

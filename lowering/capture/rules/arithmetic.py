@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from multientry.lowering.capture.rules import rule
+from multientry.lowering.capture.rules import control, rule
 from multientry.lowering.capture.rules.elementwise import as_dtype, pointwise, wide
 from multientry.lowering.capture.tensors.recorder import Recorder
 from multientry.lowering.ir.powers import integer_power
@@ -169,3 +169,15 @@ def equal(recorder: Recorder, x: Tensor, y: Tensor) -> Any:
 
 def are_equal(x: Tensor, y: Tensor) -> Any:
     return x.shape == y.shape and (x == y).all().item()
+
+
+@rule(aten.gcd.default)
+def gcd(recorder: Recorder, x: Tensor, y: Tensor) -> Tensor:
+    """Euclid's steps, until every remainder is zero."""
+
+    def step(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+        return torch.where(b == 0, a, b), a % b.clamp(min=1)
+
+    dtype = torch.result_type(x, y)
+    start = [each.abs().to(dtype).contiguous() for each in torch.broadcast_tensors(x, y)]
+    return control.loop(recorder, lambda _, b: (b != 0).any(), step, start)[0]

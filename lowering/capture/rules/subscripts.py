@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from multientry.lowering.upstream.tracing import is_functorch_wrapped_tensor
+
 aten = torch.ops.aten
 
 
@@ -67,7 +69,9 @@ def _apply(x: Tensor, subscript: Any) -> tuple[Tensor, list[Tensor | None]]:
             dim, indices = dim + 1, [*indices, None]
         elif _is_mask(item) and not item.dim():
             view, dim, indices = view.unsqueeze(dim), dim + 1, [*indices, item[None]]
-        elif isinstance(item, list) or (isinstance(item, Tensor) and item.dim()):
+        elif isinstance(item, list) or (
+            isinstance(item, Tensor) and (item.dim() or is_functorch_wrapped_tensor(item))
+        ):
             indices.append(torch.tensor(item) if isinstance(item, list) else item)
             dim += item.dim() if _is_mask(item) else 1  # type: ignore[union-attr]
         else:

@@ -17,6 +17,7 @@ from multientry.lowering.capture.tensors.recorder import Recorder
 from multientry.lowering.ir.sizes import plain
 from multientry.lowering.ir.strides import extent
 from multientry.lowering.upstream.operators import canonicalize_dim
+from multientry.state import limits
 
 aten = torch.ops.aten
 
@@ -109,6 +110,8 @@ def split_with_sizes(recorder: Recorder, x: Tensor, sizes: list[Any], dim: int) 
 
 @rule(aten.unbind.int)
 def unbind(recorder: Recorder, x: Tensor, dim: int) -> list[Tensor]:
+    if certain(x.shape[dim] > limits.UNROLLED_TURNS):
+        recorder.symbols.paths.try_loop()
     return [x.select(dim, index) for index in range(x.shape[dim])]
 
 

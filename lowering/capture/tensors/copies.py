@@ -4,7 +4,7 @@ A tensor that is merged from two paths is one, and so is an item of a stacked li
 until code can tell: by a write to one of the two, by `is`, or by its strides.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from attrs import frozen
@@ -35,12 +35,26 @@ class Copies:
         self.stale: frozenset[Memory] = frozenset()
         # The copies that are dense where an original may not be.
         self.restrided: set[Memory] = set()
+        # The copies that hold several tensors as their rows, of which two may be one in eager.
+        self.repeating: set[Memory] = set()
+        # While a loop is traced: whether a memory is from before it, and so the same in each turn.
+        self.is_before_loop: Callable[[Memory], bool] = lambda memory: False
         self._makers: dict[Memory, Any] = {}
 
     def add(self, copy: Memory, originals: Iterable[Memory], maker: Any) -> None:
         found = self.origins.setdefault(copy, set())
         found.update(*map(self.possible, originals))
         self._makers.setdefault(copy, maker)
+
+    def note_rows(self, copy: Memory, parts: list[Memory], is_new: bool) -> None:
+        """`copy` has rows from each of these parts, which are single items if it `is_new`."""
+        reached = list(map(self.possible, parts))
+        is_shared = len(set().union(*reached)) < sum(map(len, reached))
+        if is_shared or (is_new and any(map(self.is_before_loop, parts))):
+            self.repeating.add(copy)
+
+    def may_repeat(self, memory: Memory) -> bool:
+        return not self.repeating.isdisjoint(self.possible(memory))
 
     def possible(self, memory: Memory) -> set[Memory]:
         """The memories that this one may be in eager."""
@@ -49,6 +63,8 @@ class Copies:
     def written(self, memory: Memory) -> set[Memory]:
         """Takes note of a write, and gives every memory that it may reach in eager."""
         reached = self._related(memory)
+        if self.may_repeat(memory):
+            raise self.noticed([memory])
         self.stale |= reached - {memory}
         return reached
 

@@ -1,5 +1,6 @@
 """Numbers that are read out of tensors, and tensors whose data export can compute."""
 
+import math
 from collections.abc import Collection
 from typing import Any
 
@@ -73,6 +74,17 @@ class Scalars:
             return symbol
 
         return self._writer.once((Op.LET, expr), define)
+
+    def within_max_length(self, number: Any, where: str) -> Any:
+        """Bounds an int that has just been read, if it becomes a size that has no other bound."""
+        if (
+            not isinstance(number, torch.SymInt)
+            or (longest := self._symbols.longest(where)) is None
+        ):
+            return number
+        self._writer.require(plain(number) <= longest, f"a size would pass max_length={longest}")
+        low = self._writer.ranges.lower(number)
+        return self.let(number, low if isinstance(low, int) else -math.inf, longest)
 
     def known(self, value: Value) -> torch.Tensor | None:
         """The data of a value that follows from constants alone."""

@@ -54,10 +54,13 @@ class Solver:
         if is_flag and not facts and len(self._reach(condition.free_symbols)) == 1:
             return None
         term = self._condition(condition)
-        solver = self._given(z3.SimpleSolver(self._context), facts, {})
+        solver = self._given(z3.SimpleSolver(self._context), facts, {}, condition)
         if solver.check(z3.Not(term)) == z3.unsat:
             return True
         return False if solver.check(term) == z3.unsat else None
+
+    def bears_on(self, number: Any, facts: Iterable[Fact]) -> bool:
+        return bool(self._related(number.free_symbols, facts))
 
     def bounds(self, number: Number, facts: Iterable[Fact]) -> tuple[Any, Any]:
         low, high = self.writer.ranges.bounds(number)
@@ -69,7 +72,7 @@ class Solver:
         """Infinite if no bound is found, and minus infinity if the facts cannot all hold."""
         term = self._number(sympy.sympify(number))
         facts = self._related([*operands(number), *(highs or ())], facts)
-        solver = self._given(z3.SimpleSolver(self._context), facts, highs or {})
+        solver = self._given(z3.SimpleSolver(self._context), facts, highs or {}, number)
         if solver.check() == z3.unsat:
             return -math.inf
         # z3's own optimiser gives up on simple cases, so this searches: outwards, then inwards.
@@ -127,11 +130,18 @@ class Solver:
             reached.update(*more)
         return [fact for fact, own in reaches.items() if own & reached]
 
-    def _given(self, solver: Any, facts: Iterable[Fact], highs: Mapping[Any, int]) -> Any:
+    def _given(
+        self, solver: Any, facts: Iterable[Fact], highs: Mapping[Any, int], asked: Any = None
+    ) -> Any:
+        """With `asked`, it leaves out the ranges of symbols that have no bearing on that."""
+        facts = list(facts)
+        reached = self._reach(operands((asked, *highs, *(condition for condition, _ in facts))))
         solver.set("rlimit", _EFFORT)
         terms = [self._condition(c) if truth else z3.Not(self._condition(c)) for c, truth in facts]
         terms += [self._number(symbol) <= high for symbol, high in highs.items()]
         for symbol, term in self._free.items():
+            if asked is not None and reached.isdisjoint(operands(symbol)):
+                continue
             low, high = self.writer.ranges.bounds(symbol)
             if (symbol, low, high) not in self._terms:
                 within = [term >= low] if isinstance(low, int) else []

@@ -67,14 +67,19 @@ class Symbols(ShapeEnv):
         self.paths: Any = None
         # Whether the code around this point may catch an error of some kind.
         self.is_caught: Callable[[type[Exception]], bool] = lambda kind: False
+        # The `max_length` for an int that is read on some line, if that becomes a size.
+        self.longest: Callable[[str], int | None] = lambda line: None
         # Whether the path has just taken the side of a check on which it fails.
         self.has_failed_check = False
+
+    def _log_create_unbacked_symbol(self, *_args: Any, **_kwargs: Any) -> None:
+        """PyTorch's own takes a picture of the stack for each symbol."""
 
     def release(self) -> None:
         """PyTorch keeps this object for ever, so it must let go of the graph and its weights."""
         self.writer = Writer(self.writer.ranges)
         self.solver, self.paths = Solver(self.writer), None
-        self.is_caught = lambda kind: False
+        self.is_caught, self.longest = (lambda kind: False), (lambda line: None)
 
     def dynamic_size(self, dimension: Dimension, hint: int, low: int, high: float) -> torch.SymInt:
         source = ConstantSource(dimension.name)
@@ -126,11 +131,17 @@ class Symbols(ShapeEnv):
                 return hint
         if expected is not None and (expected == hint or not is_declared):
             return self._assume(expr if expected else ~expr, "a check failed") == expected
+        if kind is int and self.width(expr) > limits.SIZE_RANGES:
+            self.paths.try_loop()
         if is_declared and self.splits:
             raise SizeBranch(fact)
         if expr.free_symbols & self.of_weights:
             raise BranchOnWeights
         return self._choose(expr) if kind is bool else self._value(expr, kind)
+
+    def width(self, expr: Any) -> Any:
+        low, high = self.writer.ranges.bounds(expr)
+        return high - low if isinstance(low, int) and isinstance(high, int) else math.inf
 
     def _known(self, expr: Any) -> Any:
         return evaluate_statically(self, expr) if expr.free_symbols else expr
@@ -145,8 +156,8 @@ class Symbols(ShapeEnv):
     def _value(self, expr: sympy.Basic, kind: type) -> int:
         """Finds the value that Python needs by a binary search, with a path for each."""
         low, high = self.solver.bounds(expr, self.facts) if kind is int else (0, math.inf)
+        self.paths.notice_values(high - low + 1)
         if high - low >= limits.PATHS:
-            self.paths.try_loop()
             raise GuardOnDataDependentSymNode(expr, f"the value of {expr} is not known")
         while low < high:
             middle = (low + high) // 2

@@ -19,6 +19,7 @@ from multientry.lowering.capture.model.interrupts import (
     stop_for_ctrl_c,
 )
 from multientry.lowering.capture.model.knowledge import Knowledge
+from multientry.lowering.capture.python.data.objects import HEAP, new_heap
 from multientry.lowering.capture.python.implicit import detoured, likely_implicit
 from multientry.lowering.capture.tensors.sources import Sources
 from multientry.lowering.capture.tracing.exploring import Exploration, Explored
@@ -48,7 +49,7 @@ def explore(
                     _walked(attributes, declarations, knowledge, walk) if restarts else attributes
                 )
                 model = _model(declarations, found, knowledge, declared)
-            if exploration is None or outdated is not Outdated.METHOD:
+            if exploration is None or outdated in (Outdated.TRACES, Outdated.MODEL):
                 exploration = Exploration(model, partial(methods, model), report)
             try:
                 with detoured([*likely_implicit(found), *knowledge.implicit.values()]):
@@ -72,11 +73,14 @@ def _walked(
     attributes: Attributes, declarations: Declarations, knowledge: Knowledge, stack: ExitStack
 ) -> Attributes:
     """A new walk over the model, in which each tensor that is untied has memory of its own."""
+    knowledge.heap = new_heap(knowledge.pooled)
     functions = (*attributes.functions, *declarations.reached.values())
     tied = stack.enter_context(lent(attributes.model, functions))
     names = (name for group in knowledge.untied for name in group)
     tied.assign({name: tied.tensors[name].detach().clone() for name in names})
-    return stack.enter_context(lent(attributes.model, functions))
+    found = stack.enter_context(lent(attributes.model, functions))
+    found.add_root(HEAP, knowledge.heap)
+    return found
 
 
 def _model(

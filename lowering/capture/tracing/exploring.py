@@ -1,5 +1,6 @@
 """Tracing every method in every form of the state that some sequence of calls can reach."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,18 +14,22 @@ from multientry.lowering.capture.forms.loading import TRIAL_LENGTH, unbounded
 from multientry.lowering.capture.model.declarations import MethodDeclaration
 from multientry.lowering.capture.model.dimensions import dynamic_sizes
 from multientry.lowering.capture.model.interrupts import Outdated, Restart
+from multientry.lowering.capture.model.knowledge import OverBudget
 from multientry.lowering.capture.model.lines import line_of
 from multientry.lowering.capture.model.structure import ConstantLeaf, constant_leaf
+from multientry.lowering.capture.python.data.objects import HEAP
 from multientry.lowering.capture.python.text import with_blanks
 from multientry.lowering.capture.tensors.symbols import BranchOnWeights, CallRefused
 from multientry.lowering.capture.tracing.method import CapturedMethod, capture_method
-from multientry.lowering.capture.tracing.retreats import retreat
+from multientry.lowering.capture.tracing.retreats import retreat, too_much
 from multientry.lowering.capture.tracing.trace import TraceFailed
 from multientry.state import limits
 from multientry.state.errors import Error, Refusal
 
 # Past this many forms, flags are stored, in place of having a form for each of their values.
 _FORMS_WITH_FLAGS = 16
+# Past this many forms, the state is stored as data if each form takes this many runs of code.
+_DEAR_FORMS, _DEAR_RUNS = 4, 24
 
 
 @frozen(eq=False)
@@ -112,7 +117,10 @@ class Exploration:
         model, written = self._model, self._knowledge.written
         given = TraceInputs(method, dynamic_sizes(method), model, form)
         try:
+            self._knowledge.has_many_forms = len(self.forms) > limits.FEW_FORMS
             captured = capture_method(given)
+        except OverBudget as error:
+            raise too_much(given, line_of(error)) from None
         except BranchOnWeights as branch:
             given.known.reads_weights = True
             reason = f"{method.name} needs the numbers in weights"
@@ -127,6 +135,11 @@ class Exploration:
 
     def _check_count(self, forms: list[Form]) -> None:
         variables, knowledge = self._model.variables, self._knowledge
+        is_dear = (
+            knowledge.has_data or knowledge.runs > _DEAR_RUNS * len(self._done) + limits.FEW_FORMS
+        )
+        if len(forms) > _DEAR_FORMS and is_dear and not knowledge.pinned:
+            knowledge.store_data("there are several forms, and each takes long to trace")
         if len(forms) <= _FORMS_WITH_FLAGS:
             return
         pairs = {(n, constant_leaf(x)) for form in forms for n, x in form.example.pieces.constants}
@@ -139,6 +152,8 @@ class Exploration:
             knowledge.pinned -= endless
             knowledge.never_pinned |= endless
             raise Restart(f"{min(endless)} has too many values for a form each")
+        if len(forms) > limits.FEW_FORMS and not knowledge.pinned:
+            knowledge.store_data("forms multiply")
         if len(forms) > limits.FORMS:
             skeletons = zip(*(form.example.skeleton for form in forms), strict=True)
             counts = Counter(
@@ -157,9 +172,11 @@ class Exploration:
         def traced(length: Length) -> int:
             return model.knowledge.capacities.get(length[1].position.name, TRIAL_LENGTH)
 
-        def given(length: Length) -> int:
+        def given(length: Length) -> int | None:
+            if length[1].position.tensor.startswith(HEAP):
+                return None
             if (bound := model.declarations.bound(length[1].position.tensor)) is None:
-                raise unbounded(length[1].position.tensor)
+                raise unbounded(re.split(r"\.\*|\.keys\(|[?@]", length[1].position.tensor)[0])
             return bound
 
         lengths = [(f, u) for f in explored.methods for u in f.unknowns if u.position.tensor]
@@ -173,7 +190,9 @@ class Exploration:
         self._knowledge.are_capacities_proved = True
         if found != model.knowledge.capacities:
             model.knowledge.capacities = found
-            raise Restart(f"the sizes of state are at most {found}")
+            for form, _ in lengths:
+                self._done.pop(form, None)
+            raise Restart(f"the sizes of state are at most {found}", outdated=Outdated.SIZES)
 
 
 def _steps(explored: Explored) -> Iterator[Step]:

@@ -5,7 +5,7 @@ Where the code branches on a dynamic size, each side is traced, and the file bra
 
 import itertools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 from attrs import frozen
 
@@ -23,7 +23,7 @@ from multientry.lowering.capture.tracing.trace import (
     TraceFailed,
     trace,
 )
-from multientry.lowering.ir.graph import Body, Node, walk
+from multientry.lowering.ir.graph import Body, Node, Op, walk
 from multientry.state import limits
 from multientry.state.errors import Error, Refusal
 
@@ -75,12 +75,8 @@ def capture_method(given: TraceInputs) -> CapturedMethod:
         else:
             pending += _without_least(box)
     for _, piece in pieces:
-        if (line := _unbounded(piece)) is not None:
-            raise Refusal(
-                "has a tensor whose size has no upper bound, so its memory cannot be planned.",
-                "Give each Dim a max, and bound any other size with torch._check(n <= limit).",
-                line=line,
-            )
+        if (found := _unbounded(piece)) is not None:
+            _bound_sources(given, piece, *found)
     examples = list(flatten(given.method.arguments()))
     return CapturedMethod(given, pieces, {p: examples[p] for p in given.known.fixed}, failure)
 
@@ -117,8 +113,27 @@ def _without_least(box: Box) -> list[Box]:
     return []
 
 
-def _unbounded(piece: Trace) -> str | None:
-    """The line of the first tensor that has no greatest size."""
+def _bound_sources(given: TraceInputs, piece: Trace, size: Any, line: str) -> NoReturn:
+    """Has `max_length` bound the numbers that a size comes from."""
+    knowledge, producers = given.model.knowledge, piece.solver.writer.producers
+    nodes = (producers.get(symbol) for symbol in piece.solver.sources_of(size.free_symbols))
+    reads = [node for node in nodes if node and node.op in (Op.ITEM, Op.SCALAR)]
+    names = {f"{given.method.name}({p})": x for p, x in piece.inputs.items()}
+    names |= {slot.name: x for x, slot in piece.loaded.slots.items()}
+    found = {next((n for n, x in names.items() if x is node.args[0]), node.line) for node in reads}
+    if "*" in given.model.declarations.bounds and found - knowledge.bounded:
+        knowledge.bounded |= found
+        raise Restart("a size has no bound of its own, so max_length bounds it", line)
+    raise Refusal(
+        "has a tensor whose size has no upper bound, so its memory cannot be planned.",
+        "Give each Dim a max. Bound any other size with Builder(model, max_length=...), or with "
+        "torch._check(n <= limit).",
+        line=line,
+    )
+
+
+def _unbounded(piece: Trace) -> tuple[Any, str] | None:
+    """The first size that has no greatest value, and its line."""
     made = [(value, "") for value in piece.inputs.values()]
     made += [(r, node.line) for node in _all_nodes(piece.nodes, piece.tree) for r in node.results]
     seen: set[Any] = set()
@@ -126,7 +141,7 @@ def _unbounded(piece: Trace) -> str | None:
         for size in set(getattr(value, "shape", ())) - seen:
             seen.add(size)
             if not isinstance(piece.ranges.upper(size), int):
-                return line
+                return size, line
     return None
 
 

@@ -14,12 +14,13 @@ from torch.overrides import TorchFunctionMode
 
 from multientry.lowering.capture.branches.running import Running
 from multientry.lowering.capture.model.lines import current_line
-from multientry.lowering.capture.python.errors import refuse
+from multientry.lowering.capture.python.data.builtins import tolist, wants_data
+from multientry.lowering.capture.python.errors import is_eagers, refuse
 from multientry.lowering.capture.python.implicit import ImplicitCalls
 from multientry.lowering.capture.python.numbers import public, raw, with_plain_bools
 from multientry.lowering.capture.python.text import blank, leaves_blank
 from multientry.lowering.capture.python.tracer import unwatched
-from multientry.lowering.capture.rules import RULES, arithmetic, control, subscripts
+from multientry.lowering.capture.rules import BY_NAME, RULES, arithmetic, control, subscripts
 from multientry.lowering.capture.rules.broadcasts import aligned
 from multientry.lowering.capture.rules.complex_numbers import complex_rule, is_complex
 from multientry.lowering.capture.rules.operators import record
@@ -29,8 +30,12 @@ from multientry.lowering.capture.tracing.failures import only_in_trace, raise_as
 from multientry.lowering.capture.tracing.subclasses import check_subclass, overriding, refusal
 from multientry.lowering.ir.constants import digest
 from multientry.lowering.ir.writer import constant
-from multientry.lowering.upstream.kernels import positional
-from multientry.lowering.upstream.operators import HigherOrderOperator, tensor_of_traced
+from multientry.lowering.upstream.kernels import has_kernel, is_custom, out_variant, positional
+from multientry.lowering.upstream.operators import (
+    HigherOrderOperator,
+    python_kernel,
+    tensor_of_traced,
+)
 from multientry.lowering.upstream.pytrees import pytree
 from multientry.lowering.upstream.symbolic import SYMBOLIC
 from multientry.lowering.upstream.tracing import (
@@ -51,12 +56,12 @@ _TO_NUMPY = (Tensor.numpy, Tensor.__array__)
 @contextmanager
 def tracing(running: Running, autograd: Autograd) -> Iterator[None]:
     """Traces the code inside."""
-    watcher = ImplicitCalls()
+    functions = _Functions(running, autograd, watcher := ImplicitCalls())
     with (
         _quiet(),
         enable_python_dispatcher(),
-        _Operators(running),
-        _Functions(running, autograd, watcher),
+        _Operators(running, functions),
+        functions,
         watcher.installed(),
     ):
         yield
@@ -120,6 +125,10 @@ class _Functions(TorchFunctionMode):
             return self._deep_copy(self.autograd.stand_in(args[0]), args[1])
         if func in (Tensor.__format__, Tensor.__repr__):
             return "tensor(?)" if leaves_blank() else self._of_data(func, args, kwargs, blank)
+        if func is Tensor.tolist:
+            with self, self.watcher.installed():
+                if wants_data(args[0]):
+                    return tolist(args[0])
         if func in _TO_NUMPY:
             return self._to_numpy(func, args, kwargs)
         if func is Tensor.storage_offset and recorder.holds(args[0]):
@@ -292,8 +301,9 @@ def _call(func: Any, args: Any, kwargs: Any) -> Any:
 class _Operators(TorchDispatchMode):
     """Sees each operator that those calls come down to, and those that rules call in turn."""
 
-    def __init__(self, running: Running) -> None:
+    def __init__(self, running: Running, functions: _Functions) -> None:
         super().__init__()
+        self._functions = functions
         self.recorder, self.running = running.recorder, running
 
     @unwatched
@@ -306,17 +316,44 @@ class _Operators(TorchDispatchMode):
         for kind in types:
             check_subclass(kind, ())
         args, kwargs = _swap(raw((args, kwargs)), recorder.fake)
+        if is_custom(op) and (body := self._body_of(op)) is not None:
+            return self._through(op, body, args, kwargs)
         with self, without_function_modes():
             if torch.Tag.pointwise in op.tags:
                 args = aligned(recorder, op, args, kwargs.get("out"))
             given = positional(op, args, kwargs)
-            rule = complex_rule(op) if is_complex(given) else RULES.get(op)
+            rule = (
+                complex_rule(op) if is_complex(given) else RULES.get(op) or BY_NAME.get(op.name())
+            )
             result = rule(recorder, *given) if rule else NotImplemented
             if result is NotImplemented:
                 result = record(recorder, op, args, kwargs)
             if torch.Tag.pointwise in op.tags or op is aten._to_copy.default:
                 self.running.reshapes.pass_on(list(filter(recorder.holds, given)), result)
             return result
+
+    def _body_of(self, op: Any) -> Any:
+        """An operator with a form that takes its results has been made ready for a kernel."""
+        is_kept = op.name() in BY_NAME or op in self.running.knowledge.given_up
+        return (
+            None
+            if is_kept
+            or op in RULES
+            or out_variant(op)
+            or has_kernel(op)
+            or op.namespace == "quantized_decomposed"
+            else python_kernel(op)
+        )
+
+    def _through(self, op: Any, body: Any, args: Any, kwargs: Any) -> Any:
+        """A body that cannot be traced stands for a kernel that only the app has."""
+        try:
+            with self, _Outside(self._functions), self._functions.watcher.installed():
+                return raw(self.running.callee(body)(*public(args), **kwargs))
+        except Exception as error:
+            if is_eagers(error) and not isinstance(error, NotImplementedError):
+                raise
+            self.running.knowledge.give_up([op], f"the body of {op} cannot be traced")
 
     def _literal(self, tensor: Tensor) -> Tensor:
         if isinstance(tensor, FakeTensor):

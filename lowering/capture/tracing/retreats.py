@@ -18,8 +18,9 @@ from multientry.lowering.capture.model.declarations import MethodDeclaration
 from multientry.lowering.capture.model.interrupts import Outdated, Restart
 from multientry.lowering.capture.model.knowledge import Knowledge
 from multientry.lowering.capture.model.lines import line_of, line_text, line_that_causes
+from multientry.lowering.capture.model.stand_in import Unstackable
 from multientry.lowering.capture.model.trees import flatten
-from multientry.lowering.capture.python.errors import OnlyInTrace
+from multientry.lowering.capture.python.errors import OnlyInTrace, unset_name
 from multientry.lowering.capture.python.syntax import Region
 from multientry.lowering.capture.python.text import with_blanks
 from multientry.lowering.capture.tensors.copies import CopyNoticed
@@ -48,9 +49,14 @@ def retreat(given: TraceInputs, failure: TraceFailed | Error) -> NoReturn:
         knowledge.merged -= makers
         is_local = all(isinstance(maker, Region) for maker in makers)
         raise Restart(str(error), line, Outdated.METHOD if is_local else Outdated.TRACES)
+    if isinstance(error, NameError) and failed and failed.merges:
+        knowledge.live.add(unset_name(error))
+        raise Restart(
+            f"{unset_name(error)} is read after a merge, so it is kept", line, Outdated.METHOD
+        )
     if not isinstance(error, TooManyPaths):
         if failed and failed.merges and not failed.arguments:
-            known.cause = known.cause if isinstance(error, NameError) else _explained(given, error)
+            known.cause = _explained(given, error)
             knowledge.give_up(failed.merges, f"{reason}, so its paths stay apart", line)
         if not known.reads_weights:
             known.reads_weights = True
@@ -65,15 +71,42 @@ def retreat(given: TraceInputs, failure: TraceFailed | Error) -> NoReturn:
     if any(knowledge.is_stacked.values()):
         knowledge.is_stacked = dict.fromkeys(knowledge.is_stacked, False)
         raise Restart(f"{reason}, so each length of a list gets a form", line)
+    if knowledge.stores_data and isinstance(error, Unstackable | CopyNoticed):
+        known.cause = _explained(given, error)
+        knowledge.has_data, knowledge.stores_data = False, False
+        knowledge.pooled.clear()
+        raise Restart(f"{reason}, so each arrangement gets a form", line, Outdated.MODEL)
     sizes = [u.position for u in given.form.unknowns if u.position.tensor]
     if untried := [size for size in sizes if size.name not in knowledge.capacities]:
         for size in untried:
             bound = given.model.declarations.bound(size.tensor)
             knowledge.capacities[size.name] = bound or TRIAL_ITEMS
         raise Restart(f"{reason}, so the sizes of state get small bounds", line)
-    if isinstance(error, TooManyPaths) and known.cause:
-        raise known.cause from error
+    is_unrolled = isinstance(error, GuardOnDataDependentSymNode) and (
+        known.cause or line == (knowledge.obstacle or ("", ""))[1]
+    )
+    if isinstance(error, TooManyPaths) or is_unrolled:
+        raise too_much(given, line) from error
     raise _explained(given, error) from (error.error if isinstance(error, OnlyInTrace) else error)
+
+
+def too_much(given: TraceInputs, line: str = "") -> Error:
+    """The error for paths or forms that multiply, with the reason that they could not be merged."""
+    knowledge, name = given.model.knowledge, given.method.name
+    if cause := given.known.cause or next(
+        (m.cause for m in knowledge.methods.values() if m.cause), None
+    ):
+        return cause
+    variable, where = knowledge.obstacle or ("", "")
+    through = f", through {variable}" if variable else ""
+    return Refusal(
+        f"takes too many paths through its branches on run-time values{through}, and they cannot "
+        f"be merged. The limits are {limits.PATHS} paths in a method, and {limits.RUNS} in an export.",
+        "Have both sides of a branch, and each turn of a loop, leave like values there. For "
+        "example, keep a number or a tensor in place of text, and a list in place of a generator.",
+        method=name,
+        line=where or line or line_of_definition(given.method),
+    )
 
 
 def try_suspect(knowledge: Knowledge) -> None:

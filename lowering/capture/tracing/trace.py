@@ -16,16 +16,18 @@ from multientry.lowering.capture.forms.inputs import Model, TraceInputs
 from multientry.lowering.capture.forms.loading import Loaded
 from multientry.lowering.capture.model.containers import Notes
 from multientry.lowering.capture.model.dimensions import Dimension
-from multientry.lowering.capture.model.interrupts import interruptible
+from multientry.lowering.capture.model.interrupts import Outdated, Restart, interruptible
 from multientry.lowering.capture.model.lines import line_of
 from multientry.lowering.capture.model.replacements import ON_MISS
 from multientry.lowering.capture.model.stand_in import is_a
 from multientry.lowering.capture.model.trees import describe, flatten, map_leaves
+from multientry.lowering.capture.python.data.results import as_result
 from multientry.lowering.capture.python.errors import is_eagers
 from multientry.lowering.capture.python.hooks import HOOKS
 from multientry.lowering.capture.python.identity import Address
 from multientry.lowering.capture.python.numbers import public, raw
 from multientry.lowering.capture.python.syntax import Region
+from multientry.lowering.capture.python.tracer import internal, unwatched
 from multientry.lowering.capture.tensors.recorder import Recorder
 from multientry.lowering.capture.tensors.reshapes import Reshapes
 from multientry.lowering.capture.tensors.solver import Fact, Solver
@@ -98,9 +100,9 @@ class TraceFailed(Exception):
     """
 
     def __init__(self, error: Exception, tracing: "_Tracing") -> None:
-        self.error, self.merges = error, tracing.running.suspects(error)
         of_state = tracing.loaded.numbers()
         named = tracing.symbols.solver.sources_of(_symbols_in(error))
+        self.error, self.merges = error, tracing.running.suspects(error, named)
         self.arguments = [p for p, symbol in tracing.free.items() if symbol in named]
         self.numbers = [name for name, own in of_state.items() if own & named or not named]
         self.is_specific = bool(named)
@@ -131,8 +133,8 @@ class _Running(Running):
         super().__init__(recorder, model.attributes, model.knowledge, model.declarations)
         self._autograd = autograd
 
-    def run_region(self, run: Callable[[], tuple[str, Any]], region: Region) -> tuple[str, Any]:
-        result, is_cut = self._autograd.cuts_graph(partial(super().run_region, run, region))
+    def without_graph(self, run: Callable[[], Any], region: Region) -> Any:
+        result, is_cut = self._autograd.cuts_graph(run)
         if is_cut:
             self.knowledge.give_up([region], f"a gradient flows through line {region.line}")
         return result
@@ -143,6 +145,8 @@ class _Tracing:
         model, knowledge = given.model, given.model.knowledge
         self.given = given
         self.symbols = Symbols(next(model.first_symbols), given.known.splits_sizes)
+        longest = model.declarations.bounds.get("*")
+        self.symbols.longest = lambda where: longest if where in knowledge.bounded else None
         self.recorder = Recorder(
             self.symbols,
             model.sources,
@@ -211,11 +215,16 @@ class _Tracing:
                     message = f"{paths[position]} is not {leaf!r}, the value that it was fixed at"
                     writer.require(sympy.Eq(_expr(number), sympy.sympify(leaf * 1)), message)
                 else:
-                    self.free[position], leaf = _expr(number), number
+                    self.free[position] = _expr(number)
+                    leaf = self.recorder.scalars.within_max_length(
+                        number, f"{self.given.method.name}({position})"
+                    )
             yield leaf
 
     def _path(self) -> Ending | Failure:
         given, recorder = self.given, self.recorder
+        if len(given.form.example.places) < len(given.model.variables.places):
+            raise Restart("the first path has found the variables", outdated=Outdated.METHOD)
         for leaf in filter(torch.is_tensor, flatten(given.method.arguments())):
             check_subclass(type(leaf), given.model.attributes.mentioned, is_argument=True)
         for position, view in self.starts.items():  # An earlier path may have left a graph on it.
@@ -233,14 +242,19 @@ class _Tracing:
                 self.autograd.active(slots),
                 tracing(self.running, self.autograd),
             ):
+                self.loaded.pool_objects()
                 result = given.method.call(given.model.attributes.model, arguments, HOOKS.callee)
+                result = as_result(result) if given.model.knowledge.has_stand_ins else result
+                self.loaded.pool_objects()
+                changes = internal(given.model.variables.plain_changes)()
+                unwatched(self.loaded.make_alike)()
         except (CallRefused, Exception) as error:
             if isinstance(error, CallRefused) or is_eagers(error):
                 return Failure(error)
             raise
         self._check(arguments, passed, result)
         try:
-            return self._ending(result)
+            return self._ending(result, changes)
         except CallRefused as error:
             return Failure(error)
 
@@ -257,9 +271,8 @@ class _Tracing:
             raise Refusal("returns the id() of an object.", "Return a number that you count.")
         self.recorder.arrays.check_unchanged()
 
-    def _ending(self, result: Any) -> Ending:
+    def _ending(self, result: Any, changes: dict[str, torch.Tensor]) -> Ending:
         recorder, model, reshapes = self.recorder, self.given.model, self.running.reshapes
-        changes = model.variables.plain_changes()
         state = self.loaded.state_now()
         spec = describe(result, "Its result", lambda tensor: ())
         results = [

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from multientry.lowering.capture.script.operators import AS_METHODS, PRELUDE, TEMPLATES
+from multientry.lowering.capture.model.script.operators import AS_METHODS, PRELUDE, TEMPLATES
 from multientry.lowering.upstream.torchscript import NUMBERED_DTYPES, is_dispatched, parsed_schema
 from multientry.state.errors import Refusal
 

@@ -16,7 +16,7 @@ import torch
 from attrs import frozen
 from torch import nn
 
-from multientry.lowering.capture.script.translation import translated
+from multientry.lowering.capture.model.script.translation import translated
 from multientry.lowering.upstream import torchscript
 from multientry.lowering.upstream.torchscript import ScriptMethod, ScriptObject
 from multientry.state.errors import Error, Refusal

@@ -1,0 +1,144 @@
+"""How far the sizes that a loop carries can get, as far as the code itself bounds them.
+
+A size stays within what the last turn leaves, or else grows by so much a turn for so many turns.
+The file checks each bound, so a wrong proof could cause a refusal and never a wrong number.
+"""
+
+import math
+from typing import Any
+
+import sympy
+from attrs import define, frozen
+
+from multientry.lowering.capture.tensors.symbols import Symbols
+from multientry.lowering.ir.sizes import Number, plain
+from multientry.state.errors import Refusal
+
+# A size whose turns have no bound is traced up to this, to see whether it has one of its own.
+_TRIAL = 2**22
+_MOST_TURNS = 2**31
+
+
+@frozen
+class Counter:
+    """An int or a size: before the loop, at the start of a turn, and at its end."""
+
+    first: Number
+    start: Number
+    last: Number
+
+
+@define
+class Bound:
+    high: int
+    has_had_trial: bool = False
+    is_given: bool = False
+
+
+class Turns:
+    """What one trace of the body shows. `again` is whether another turn follows."""
+
+    def __init__(self, symbols: Symbols, again: Any, most: float, counters: list[Counter]) -> None:
+        self._symbols, self._again, self._most, self._counters = symbols, again, most, counters
+        self._facts, self._ranges = symbols.facts, symbols.writer.ranges
+
+    @property
+    def known(self) -> float:
+        return self._most if self._most < _MOST_TURNS else math.inf
+
+    def most(self) -> float:
+        """Where the loop has no count, some counter has to move towards a bound."""
+        for counter in self._counters if self.known == math.inf else ():
+            for sign in (1, -1):
+                first, start, last = (
+                    sign * x for x in (counter.first, counter.start, counter.last)
+                )
+                step = -self._largest(last - start, True)
+                least = -self._largest(-last, True) if step >= 1 else -math.inf
+                # The bound that a size has only for this trace proves nothing.
+                if least > -math.inf and (sign == 1 or -least <= self._high(counter.start)):
+                    room = max(self._high(first) - least, 0)
+                    self._most = min(self._most, room if room == math.inf else room // step + 2)
+            if self.known < math.inf:
+                break
+        return self.known
+
+    def growth(self, size: Counter) -> Any:
+        change = plain(sympy.expand(size.last - size.start))
+        return change if isinstance(change, int) else self._largest(change)
+
+    def guess(self, size: Counter, is_list: bool) -> Bound:
+        """`is_list` says that each turn may well add as much as a first one has."""
+        first, growth = self._high(size.first), self._high(sympy.expand(size.last - size.first))
+        if is_list and growth > 0 and self.known < math.inf:
+            return Bound(_whole(first + growth * self.known))
+        return Bound(_whole(max(first, min(self._high(size.last), first + max(growth, 0)))))
+
+    def settle(self, size: Counter, bound: Bound, given: int | None, name: str) -> bool:
+        """Returns whether the bound held. If not, it is changed for the next trace."""
+        first = self._high(size.first)
+        if (
+            bound.has_had_trial
+            and bound.high == _TRIAL + first
+            and (own := self._largest(size.last)) < _TRIAL
+        ):
+            bound.high = _whole(max(own, first))
+            return False
+        if bound.is_given or self._holds(size.last <= bound.high):
+            return True
+        growth = self.growth(size)
+        needed = first + growth * self.most() if growth > 0 else first
+        if needed <= bound.high:
+            return True
+        if needed < _MOST_TURNS:
+            bound.high = _whole(needed)
+        elif not bound.has_had_trial:
+            bound.high, bound.has_had_trial = _whole(_TRIAL + first), True
+        elif given is not None:
+            bound.high, bound.is_given = _whole(max(given, first)), True
+        else:
+            raise Refusal(
+                f"has a loop in which {name} grows, and the code sets it no bound that export can "
+                "prove.",
+                "Give it one, as in Builder(model, max_length=64).",
+            )
+        return False
+
+    def facts(self, size: Counter, final: Number, enters: Any) -> list[Any]:
+        """What holds of a size after the loop."""
+        growth = self.growth(size)
+        found = (
+            [final <= size.first + (growth * self.known if growth > 0 else 0)]
+            if growth <= 0 or max(growth, self.known) < math.inf
+            else []
+        )
+        if math.isfinite(high := self._largest(size.last, False)):
+            is_small = final <= int(high)
+            found.append(
+                is_small
+                if enters is True
+                else sympy.Or(is_small, sympy.Eq(final, size.first) & ~enters)
+            )
+        return [plain(fact) for fact in found]
+
+    def _high(self, number: Number) -> Any:
+        high = self._ranges.upper(number)
+        return high if isinstance(high, int) else math.inf
+
+    def _holds(self, condition: Any) -> bool:
+        return self._symbols.solver.decided(plain(condition), self._facts) is True
+
+    def _largest(self, number: Number, again: bool | None = None) -> Any:
+        facts = (
+            self._facts if again is None else (*self._facts, (sympy.sympify(self._again), again))
+        )
+        return self._symbols.solver.largest(number, facts)
+
+
+def _whole(high: Any) -> int:
+    if high == math.inf:
+        raise Refusal(
+            "has a loop that carries a tensor whose size has no upper bound.",
+            "Give each Dim a max, and bound any other size with torch._check(n <= limit).",
+        )
+    return max(int(high), 1)

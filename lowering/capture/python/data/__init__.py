@@ -1,0 +1,14 @@
+"""Small things as data: stand-ins for values and containers whose kind or length varies.
+
+choices.py    one of several kinds of value, such as None or a tensor
+widening.py   making two values alike, so that they can be merged
+columns.py    like items as a tensor for each of their parts
+stacks.py     a list or a deque
+tables.py     a dict or a set
+objects.py    the user's objects that lie in those
+loading.py    what code gets when it loads any of these
+sequences.py  loops over these, over ranges and over tensors
+sorting.py    sorting by keys that are known only at run time
+results.py    all of them as the result of a method
+builtins.py   what Python's and PyTorch's functions do with all of them
+"""

@@ -1,0 +1,533 @@
+"""What Python's and PyTorch's functions do with a container whose length is known only at run time.
+
+Most are a plain loop, which becomes a loop of the file.
+"""
+
+import bisect
+import functools
+import heapq
+import itertools
+import math
+import operator
+import statistics
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from multientry.lowering.capture.model import containers
+from multientry.lowering.capture.model.stand_in import Transparent, Unstackable, is_a
+from multientry.lowering.capture.python import identity, integers, keys, mathematics
+from multientry.lowering.capture.python.arithmetic import select
+from multientry.lowering.capture.python.data import sequences
+from multientry.lowering.capture.python.data.columns import ITEM, LIVE, Columns, of_items
+from multientry.lowering.capture.python.data.loading import loaded
+from multientry.lowering.capture.python.data.sequences import (
+    Comprehension,
+    is_dynamic,
+    iterated,
+)
+from multientry.lowering.capture.python.data.sorting import sorted_
+from multientry.lowering.capture.python.data.stacks import Container, Kind, Stack
+from multientry.lowering.capture.python.data.tables import Table, TableView, in_any_order
+from multientry.lowering.capture.python.integers import TOO_WIDE
+from multientry.lowering.capture.python.numbers import is_symbolic, limit, negation, python_check
+from multientry.lowering.capture.python.sourceless import without_c
+from multientry.lowering.capture.python.stand_ins import STAND_INS as USUAL
+from multientry.lowering.capture.python.stand_ins import pick
+from multientry.lowering.capture.python.tracer import TRACER
+from multientry.state import limits
+
+RAISES_AS_PYTHON = True
+_NOTHING: Any = object()
+_TAKE_CONTAINERS = ("extend", "extendleft", "update", "difference_update")
+
+
+class _Box(Transparent):
+    """A variable of a loop."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def get(self) -> Any:
+        return loaded(self.value)
+
+
+def _each(items: Any, visit: Callable[[Any], Any], *roots: Any) -> None:
+    TRACER.get().each(items, visit, *roots)
+
+
+def _called(function: Any) -> Any:
+    return TRACER.get().callee(function)
+
+
+def _list(items: Any = ()) -> Any:
+    if type(items) in (Stack, Table) or (type(items) is TableView and items.part != "items"):
+        return Stack(Kind(list), items.value)
+    if is_a(items, Tensor):
+        rows = items.shape[0]
+        template = of_items([items.new_zeros(items.shape[1:])])
+        return Stack(Kind(list), Columns(template.layout, {ITEM: items.narrow(0, 0, rows)}))
+    made: list[Any] = []
+    _each(items, lambda item: loaded(made).append(item), made)
+    return loaded(made)
+
+
+def _tuple(items: Any) -> Any:
+    items = _list(items)
+    return Stack(Kind(tuple), items.value) if type(items) is Stack else tuple(items)
+
+
+def _deque(items: Any, maxlen: Any = None) -> Any:
+    made = deque(maxlen=maxlen)
+    extend(made, items)
+    return loaded(made)
+
+
+def extend(container: Any, items: Any) -> None:
+    items, container = _list(items) if wants_data(items) else items, loaded(container)
+    (LIVE.as_data(container) if type(items) is Stack else container).extend(items)
+
+
+def _set(items: Any) -> Any:
+    made: set[Any] = set()
+    _each(in_any_order(items), lambda item: _called(loaded(made).add)(loaded(item)), made)
+    return loaded(made)
+
+
+def _dict(kind: Any, items: Any) -> Any:
+    if type(items) is Table:
+        return Table(Kind(kind), items.value, items.held)
+    made = kind()
+
+    def put(pair: Any) -> None:
+        key, value = loaded(pair)
+        keys.keyed(loaded(made))[loaded(key)] = value
+
+    _each(items, put, made)
+    return loaded(made)
+
+
+def _counter(items: Any) -> Any:
+    made = LIVE.as_data(Counter())
+    made.update(items)
+    return made
+
+
+def _sum(items: Any, start: Any = 0) -> Any:
+    items = in_any_order(items)
+    if type(items) in (Stack, TableView) and (type(items) is Stack or items.part != "items"):
+        columns = items.value
+        if columns.numbers is not None and not is_a(start, Tensor):
+            return _sum_of_numbers(columns.numbers, start)
+        if columns.layout and columns.layout.tensors == (ITEM,) and not columns.layout.ragged:
+            column = columns.columns[ITEM]
+            is_alike = (
+                torch.result_type(column, start) == column.dtype or column.dtype is torch.bool
+            )
+            if is_alike and column.dtype is not torch.bool:
+                return start + column.sum(0, dtype=column.dtype) if items else start
+    total = _Box(start)
+
+    def add(item: Any) -> None:
+        total.value = total.get() + loaded(item)
+
+    _each(items, add, total)
+    return total.get()
+
+
+def _sum_of_numbers(numbers: Tensor, start: Any) -> Any:
+    if numbers.is_floating_point() or isinstance(start, float):
+        if not isinstance(start, float) and not numbers.shape[0] > 0:
+            return start
+        first = torch.full((1,), start, dtype=torch.float64)
+        return torch.cat([first, numbers.double()]).cumsum(0)[-1].item()
+    if numbers.dtype is not torch.bool:
+        limit((numbers.double().abs().sum() < 2.0**62).item(), TOO_WIDE)
+    return start + numbers.sum().item()
+
+
+def _search(wanted: bool, items: Any) -> Any:
+    """`any`, or `all` for one that is false."""
+    items = in_any_order(items)
+    if type(items) is Stack and items.value.numbers is not None:
+        count = (items.value.numbers.bool() == wanted).sum().item()
+        return count > 0 if wanted else count == 0
+    result = _Box(not wanted)
+
+    def look(item: Any) -> Any:
+        result.value = _called(bool)(loaded(item))
+        return result.value if wanted else negation(result.value)
+
+    _each(items, look, result)
+    return result.value
+
+
+def _extreme(builtin: Any, items: Any, *more: Any, key: Any = None, default: Any = _NOTHING) -> Any:
+    if more:
+        raise Unstackable(f"is compared with another by {builtin.__name__}()")
+    items = _list(in_any_order(items) if key is None else items)
+    if type(items) is list:
+        return USUAL[builtin](
+            items, key=key, **({} if default is _NOTHING else {"default": default})
+        )
+    if default is not _NOTHING and not items:
+        return default
+    python_check(items.length > 0, ValueError(f"{builtin.__name__}() of an empty sequence"))
+    numbers = items.value.numbers
+    if key is None and numbers is not None and numbers.dtype is torch.int64:
+        return (numbers.amax() if builtin is max else numbers.amin()).item()
+    keyed = items if key is None else _list(_map(key, items))
+    best = _Box(0)
+
+    def compare(position: Any) -> None:
+        own, other = loaded(keyed.at(position)), loaded(keyed.at(best.value))
+        best.value = pick(own > other if builtin is max else own < other, position, best.value)
+
+    _each(sequences.Range(1, items.length), compare, best)
+    return loaded(items.at(best.value))
+
+
+def _map(function: Any, *parts: Any) -> Any:
+    function = _called(function)
+    parts = tuple(_list(part) if is_a(part, Comprehension) else part for part in parts)
+    return Comprehension(
+        sequences.MAKERS[zip](*parts), lambda args: [function(*map(loaded, args))], False, None
+    )
+
+
+def _filter(function: Any, items: Any) -> Any:
+    test = _called(function or bool)
+    return Comprehension(items, lambda item: [item] if test(loaded(item)) else [], False, None)
+
+
+def _reduce(function: Any, items: Any, start: Any = _NOTHING) -> Any:
+    if start is _NOTHING:
+        items = _list(items)
+        items, start = items[1:], items[0]
+    total = _Box(start)
+
+    def fold(item: Any) -> None:
+        total.value = _called(function)(total.get(), loaded(item))
+
+    _each(items, fold, total)
+    return total.get()
+
+
+def _next(items: Any, default: Any = _NOTHING) -> Any:
+    found: list[Any] = []
+    _each(items, lambda item: loaded(found).append(item) or True, found)
+    if not loaded(found) and default is _NOTHING:
+        raise StopIteration
+    return loaded(found)[0] if loaded(found) else default
+
+
+def _index_of(items: Any, item: Any, missing: Any = _NOTHING) -> Any:
+    found = _Box(-1)
+
+    def look(pair: Any) -> Any:
+        is_it = _are_equal(loaded(pair[1]), item)
+        found.value = select(is_it, pair[0], -1)
+        return is_it
+
+    _each(sequences.MAKERS[enumerate](items), look, found)
+    if missing is _NOTHING:
+        python_check(found.value >= 0, ValueError("the item is not in the sequence"))
+        return found.value
+    return integers.within(
+        select(found.value < 0, missing, found.value), 0, integers.bounds(missing)[1]
+    )
+
+
+def _count_of(items: Any, item: Any) -> Any:
+    return _sum(_map(lambda each: _are_equal(each, item), items))
+
+
+def _are_equal(one: Any, other: Any) -> Any:
+    return bool(identity.same(one, other)) or _called(bool)(one == other)
+
+
+def _column(items: Any) -> Columns | None:
+    """The columns of a stack of tensors, after PyTorch's check that there is one."""
+    columns = items.value
+    _called(torch._check)(items.length > 0, "a list of tensors is empty")
+    return columns if columns.layout.tensors == (ITEM,) else None
+
+
+def _stack(items: Any, dim: int = 0) -> Any:
+    if type(items) is not Stack or (columns := _column(items)) is None:
+        return torch.stack(list(map(loaded, items)), dim)
+    return columns.checked().movedim(0, dim).clone(memory_format=torch.contiguous_format)
+
+
+def _cat(items: Any, dim: int = 0) -> Any:
+    if type(items) is not Stack or (columns := _column(items)) is None:
+        return torch.cat(list(map(loaded, items)), dim)
+    return columns.unpadded(dim % (columns.columns[ITEM].dim() - 1))
+
+
+def _tensor(items: Any, dtype: Any = None, device: Any = None) -> Any:
+    items = _list(items)
+    if type(items) is list or items.value.layout is None:
+        return torch.tensor(list(items), dtype=dtype)
+    columns = list(items.value.columns.values())
+    names = list(items.value.columns)
+    if names != [ITEM] and names != sorted(f"{ITEM}.{n}" for n in range(len(names))):
+        return (
+            _stack(
+                _list(
+                    _map(
+                        lambda item: _called(torch.tensor)(
+                            item,
+                            dtype=dtype or torch.get_default_dtype()
+                            if any(x.is_floating_point() for x in columns)
+                            else dtype,
+                        ),
+                        items,
+                    )
+                )
+            )
+            if items
+            else torch.tensor([], dtype=dtype)
+        )
+    if (dtype is None or names != [ITEM]) and not items:
+        return torch.tensor([], dtype=dtype)
+    common = functools.reduce(torch.promote_types, (column.dtype for column in columns))
+    usual = (
+        torch.get_default_dtype()
+        if common.is_floating_point and not items.value.layout.tensors
+        else common
+    )
+    parts = (
+        [items.value.columns[f"{ITEM}.{n}"] for n in range(len(names))] if names != [ITEM] else []
+    )
+    return (torch.stack(parts, 1) if parts else columns[0]).to(dtype or usual, copy=True)
+
+
+def _mean(items: Any) -> Any:
+    items = _list(items)
+    python_check(_called(len)(items) > 0, statistics.StatisticsError("the data is empty"))
+    return _sum(items, 0.0) / _called(len)(items)
+
+
+def _exact_mean(items: Any) -> Any:
+    """That of ints is an int, if it is whole."""
+    items = _list(items)
+    mean, total, count = _mean(items), _sum(items), _called(len)(items)
+    return total // count if isinstance(total, int) and total % count == 0 else mean
+
+
+def _median(items: Any) -> Any:
+    ordered = sorted_(items)
+    python_check(
+        (count := _called(len)(ordered)) > 0, statistics.StatisticsError("the data is empty")
+    )
+    middle = loaded(ordered[count // 2])
+    return middle if count % 2 else (loaded(ordered[count // 2 - 1]) + middle) / 2
+
+
+def _deviation(lost: int, items: Any) -> Any:
+    items = _list(items)
+    count, mean = _called(len)(items), _mean(items)
+    python_check(count > lost, statistics.StatisticsError("there are too few data points"))
+    squares = _sum(_map(lambda item: (item - mean) ** 2, items), 0.0)
+    return _called(math.sqrt)(squares / (count - lost))
+
+
+def _first(is_largest: bool, count: Any, items: Any, key: Any = None) -> Any:
+    return sorted_(items, key=key, reverse=is_largest)[: integers.extreme(True, count, 0)]
+
+
+def _in_python(module: Any, name: str) -> Callable[..., Any]:
+    return lambda *args, **kwargs: _called(without_c(module)[name])(*args, **kwargs)
+
+
+def _slice(items: Any, *bounds: Any) -> Any:
+    return (
+        _list(items)[slice(*bounds)] if is_a(items, Container) else itertools.islice(items, *bounds)
+    )
+
+
+def tolist(tensor: Tensor) -> Any:
+    """For a tensor whose length is known only at run time."""
+    if tensor.dim() > 1:
+        return _list(_map(lambda row: row.tolist(), tensor))
+    number = 0.0 if tensor.is_floating_point() else False if tensor.dtype is torch.bool else 0
+    template = of_items([number])
+    return Stack(
+        Kind(list),
+        Columns(template.layout, {ITEM: tensor.to(template.columns[ITEM].dtype, copy=True)}),
+    )
+
+
+def wants_data(items: Any) -> bool:
+    """Whether a loop over these is best done on data. A few lengths can each have a path."""
+    knowledge = TRACER.get().knowledge
+    if not is_dynamic(items) or not is_a(items, Tensor):
+        return is_dynamic(items)
+    low, high = integers.bounds(items.shape[0])
+    if high - low > limits.SIZE_RANGES:
+        knowledge.try_data("the code makes a list of a tensor of dynamic length")
+    return bool(knowledge.has_data)
+
+
+def _are_keys(items: Any) -> bool:
+    """Whether these are hashed, and would have a path for each of their values."""
+    if type(items) in (list, tuple, deque) and sum(map(is_symbolic, items)) > 1:
+        TRACER.get().knowledge.try_data("the code hashes numbers that are known only at run time")
+        return bool(TRACER.get().knowledge.has_data)
+    return wants_data(items)
+
+
+def _has_numbers(items: Any) -> bool:
+    return is_dynamic(items) or (
+        type(items) in (list, tuple, deque) and any(map(is_symbolic, items))
+    )
+
+
+def _is_container(items: Any) -> bool:
+    return is_dynamic(items) and not is_a(items, Tensor)
+
+
+def _when(applies: Callable[[Any], bool], function: Any, own: Any, given: slice = slice(1)) -> Any:
+    """Calls `own` if that applies to one of the `given` arguments."""
+    usual = (USUAL | mathematics.STAND_INS).get(function, function)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        args = tuple(map(loaded, args))
+        return (own if any(map(applies, args[given])) else usual)(*args, **kwargs)
+
+    return call
+
+
+def _iterating(function: Any, count: int | None = 1) -> Any:
+    def usual(*args: Any, **kwargs: Any) -> Any:
+        if any(is_dynamic(x) and not is_a(x, Tensor) for x in args[:count]):
+            return sequences.MAKERS[function](*args, **kwargs)
+        watched = (
+            map(iterated, args[:count])
+            if function is not reversed and TRACER.get().knowledge.has_stand_ins
+            else args[:count]
+        )
+        return function(*watched, *(args[count:] if count else ()), **kwargs)
+
+    return usual
+
+
+def _iter(items: Any, *rest: Any) -> Any:
+    if is_a(items, Container) and not rest:
+        return sequences.Items(items)
+    return (
+        iter(items, *rest)
+        if rest or not TRACER.get().knowledge.has_stand_ins
+        else iter(iterated(items))
+    )
+
+
+def _length(sized: Any) -> Any:
+    sized = loaded(sized)
+    return sized.length if is_a(sized, Container | sequences.Range) else USUAL[len](sized)
+
+
+def _truth(value: Any = False) -> Any:
+    value = loaded(value)
+    return value.length > 0 if is_a(value, Container | sequences.Range) else USUAL[bool](value)
+
+
+def _getattr(owner: Any, name: Any, *default: Any) -> Any:
+    try:
+        return loaded(USUAL[getattr](owner, name))
+    except AttributeError:
+        if not default:
+            raise
+    return default[0]
+
+
+def method_of_plain(method: Any) -> Callable[..., Any] | None:
+    """What to call in place of a method of a plain container, which may get a dynamic one."""
+    container, name = method.__self__, method.__name__
+    if type(container) not in containers.FORWARDABLE:
+        return None
+    if name == "sort":
+        return lambda **options: container.__setitem__(slice(None), sorted_(container, **options))
+    if name not in _TAKE_CONTAINERS:
+        return None
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if not (args and is_dynamic(args[0]) and TRACER.get().knowledge.has_stand_ins):
+            return method(*args, **kwargs)
+        if name == "extend":
+            return extend(container, *args)
+        return getattr(LIVE.as_data(container), name)(*args, **kwargs)
+
+    return call
+
+
+def _over_one(function: Any, own: Callable[..., Any]) -> Any:
+    """`min(a, b)` compares its arguments, and does not loop over the first."""
+    looping = _when(wants_data, function, own)
+    return lambda *args, **kwargs: (looping if len(args) == 1 else USUAL[function])(*args, **kwargs)
+
+
+_OVER_FIRST: dict[Any, Callable[..., Any]] = {
+    list: _list,
+    tuple: _tuple,
+    deque: _deque,
+    dict: functools.partial(_dict, dict),
+    OrderedDict: functools.partial(_dict, OrderedDict),
+    sum: _sum,
+    any: functools.partial(_search, True),
+    all: functools.partial(_search, False),
+    next: _next,
+    operator.indexOf: _index_of,
+    operator.countOf: _count_of,
+    itertools.islice: _slice,
+}
+_STATISTICS: dict[Any, Callable[..., Any]] = {
+    statistics.fmean: _mean,
+    statistics.mean: _exact_mean,
+    statistics.median: _median,
+    statistics.mode: lambda items: _counter(items).most_common(1)[0][0],
+    statistics.pstdev: functools.partial(_deviation, 0),
+    statistics.stdev: functools.partial(_deviation, 1),
+}
+_IN_C = {
+    heapq: ("heappush", "heappop", "heapify", "heapreplace", "heappushpop"),
+    bisect: ("bisect_left", "bisect_right", "insort_left", "insort_right"),
+}
+_OF_PYTORCH = {torch.stack: _stack, torch.cat: _cat, torch.concat: _cat, torch.concatenate: _cat}
+_OF_PYTORCH |= {torch.tensor: _tensor, torch.as_tensor: _tensor}
+STAND_INS: dict[Any, Callable[..., Any]] = {
+    **{function: _when(wants_data, function, own) for function, own in _OVER_FIRST.items()},
+    **{f: _when(_is_container, f, own) for f, own in _OF_PYTORCH.items()},
+    **{f: _over_one(f, functools.partial(_extreme, f)) for f in (min, max)},
+    **{f: _when(_are_keys, f, own) for f, own in ((set, _set), (Counter, _counter))},
+    **{f: _when(_has_numbers, f, own) for f, own in _STATISTICS.items()},
+    **{
+        getattr(module, name): _when(_is_container, getattr(module, name), _in_python(module, name))
+        for module, names in _IN_C.items()
+        for name in names
+    },
+    map: _when(wants_data, map, _map, slice(1, None)),
+    filter: _when(wants_data, filter, _filter, slice(1, 2)),
+    functools.reduce: _when(wants_data, functools.reduce, _reduce, slice(1, 2)),
+    heapq.nlargest: _when(
+        _has_numbers, heapq.nlargest, functools.partial(_first, True), slice(1, 2)
+    ),
+    heapq.nsmallest: _when(
+        _has_numbers, heapq.nsmallest, functools.partial(_first, False), slice(1, 2)
+    ),
+    math.fsum: _when(_is_container, math.fsum, lambda items: _sum(items, 0.0)),
+    zip: _iterating(zip, None),
+    enumerate: _iterating(enumerate),
+    reversed: _iterating(reversed),
+    iter: _iter,
+    range: sequences.make_range,
+    sorted: sorted_,
+    len: _length,
+    bool: _truth,
+    getattr: _getattr,
+    hasattr: lambda owner, name: _getattr(owner, name, _NOTHING) is not _NOTHING,
+}

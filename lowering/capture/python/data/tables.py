@@ -1,0 +1,274 @@
+"""A dict or a set whose keys are known only at run time. Its rows are in the order of a dict's."""
+
+from collections import Counter, OrderedDict, defaultdict
+from typing import Any
+
+from torch import Tensor
+
+from multientry.lowering.capture.model.stand_in import Unstackable, is_a
+from multientry.lowering.capture.model.structure import is_immutable
+from multientry.lowering.capture.python.data.choices import Choice
+from multientry.lowering.capture.python.data.columns import LIVE, Columns, of_items
+from multientry.lowering.capture.python.data.stacks import (
+    Container,
+    Kind,
+    Stack,
+    columns_of,
+    kind_of_container,
+)
+from multientry.lowering.capture.python.data.widening import AS_DATA, Widening
+from multientry.lowering.capture.python.numbers import python_check
+from multientry.lowering.capture.python.tracer import TRACER
+
+RAISES_AS_PYTHON = True
+_NO_DEFAULT: Any = object()
+
+
+class Keyed(Container):
+    """`value` has the keys."""
+
+    def find(self, key: Any) -> Any:
+        if not _is_key(key):
+            raise Unstackable(f"has a {key.__class__.__name__} for a key", "Use ints as keys.")
+        return self.position_of(key, self.value)
+
+    def holds(self, key: Any) -> Any:
+        return self.find(key) < self.length
+
+    def _required(self, key: Any) -> Any:
+        position = self.find(key)
+        python_check(position < self.length, KeyError("a key that is not there"))
+        return position
+
+    def __eq__(self, other: Any) -> Any:
+        if isinstance(other, self.kind.type) and not is_a(other, Container) and not other:
+            return self.length == 0
+        raise Unstackable("is compared with another")
+
+    __hash__ = Container.__hash__
+
+
+class Members(Keyed):
+    """A set. Python's order of its members follows from their hashes, so no code may see ours."""
+
+    def settled(self) -> Any:
+        raise Unstackable("is a set whose order the code could see", "Loop over sorted(...) of it.")
+
+    def at(self, position: Any) -> Any:
+        self.settled()
+
+    def in_any_order(self) -> Stack:
+        return Stack(Kind(list), self.value)
+
+    def add(self, key: Any) -> None:
+        if not self.holds(key):
+            self.become(self.value.joined(of_items([key])))
+
+    def remove(self, key: Any) -> None:
+        self.become(self.without(self._required(key)))
+
+    def discard(self, key: Any) -> None:
+        if self.holds(key):
+            self.remove(key)
+
+    def update(self, keys: Any) -> None:
+        TRACER.get().each(in_any_order(keys), lambda key: self.add(key), self)
+
+    def difference_update(self, keys: Any) -> None:
+        TRACER.get().each(in_any_order(keys), lambda key: self.discard(key), self)
+
+    def union(self, keys: Any) -> Any:
+        (new := self.copy()).update(keys)
+        return new
+
+    def difference(self, keys: Any) -> Any:
+        (new := self.copy()).difference_update(keys)
+        return new
+
+    def intersection(self, keys: Any) -> Any:
+        return self.difference(self.difference(keys))
+
+    def __ior__(self, keys: Any) -> Any:
+        self.update(keys)
+        return self
+
+    def __isub__(self, keys: Any) -> Any:
+        self.difference_update(keys)
+        return self
+
+    def __rsub__(self, keys: Any) -> Any:
+        return _as_members(keys, LIVE).difference(self)
+
+    __or__ = __ror__ = union
+    __and__ = __rand__ = intersection
+    __sub__ = difference
+
+
+class Table(Keyed):
+    """A dict. `held` has its values."""
+
+    def __init__(self, kind: Kind, value: Columns, held: Columns) -> None:
+        super().__init__(kind, value)
+        self.held = held
+
+    def part_name(self, name: str, key: Any) -> str:
+        return f"{name}.keys()" if key == "value" else name
+
+    def settled(self) -> Any:
+        raise Unstackable("is a dict that is handed to other code")
+
+    def widened(self, like: Any, widening: Widening) -> Any:
+        self.held = self.held.widened(like.held, widening)
+        return super().widened(like, widening)
+
+    def like(self, value: Columns) -> Any:
+        return Table(_thawed(self.kind), value, self.held)
+
+    def clear(self) -> None:
+        super().clear()
+        self.held = self.held.taken(slice(0))
+
+    def __getitem__(self, key: Any) -> Any:
+        if self.kind.type is Counter:
+            return self.get(key, 0)
+        if self.kind.default_factory is not None and not self.holds(key):
+            self[key] = TRACER.get().callee(self.kind.default_factory)()
+        return self.held.at(self._required(key))
+
+    def __setitem__(self, key: Any, item: Any) -> None:
+        position = self.find(key)
+        if position < self.length:
+            self.become(self.value)
+            self.held = self.held.replaced(position, item)
+        else:
+            self.become(self.value.joined(of_items([key])))
+            self.held = self.held.joined(of_items([item]))
+
+    def __delitem__(self, key: Any) -> None:
+        if self.kind.type is not Counter or self.holds(key):
+            self._delete(self._required(key))
+
+    def _delete(self, position: Any) -> None:
+        self.held = Stack(Kind(list), self.held).without(position)
+        self.become(self.without(position))
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        position = self.find(key)
+        return self.held.at(position) if position < self.length else default
+
+    def setdefault(self, key: Any, default: Any = None) -> Any:
+        if not self.holds(key):
+            self[key] = default
+        return self.held.at(self.find(key))
+
+    def pop(self, key: Any, default: Any = _NO_DEFAULT) -> Any:
+        if default is not _NO_DEFAULT and not self.holds(key):
+            return default
+        item = self.held.at(position := self._required(key))
+        self._delete(position)
+        return item
+
+    def popitem(self, last: bool = True) -> Any:
+        python_check(self.length > 0, KeyError("dictionary is empty"))
+        position = self.length - 1 if last else 0
+        pair = self.value.at(position), self.held.at(position)
+        self._delete(position)
+        return pair
+
+    def move_to_end(self, key: Any, last: bool = True) -> None:
+        item = self.pop(key)
+        pairs = ((self.value, of_items([key])), (self.held, of_items([item])))
+        self.value, self.held = (old.joined(new) if last else new.joined(old) for old, new in pairs)
+
+    def update(self, other: Any) -> None:
+        is_mapping = isinstance(other, dict)
+        is_count = self.kind.type is Counter
+
+        def put(item: Any) -> None:
+            key, value = item if is_mapping or not is_count else (item, 1)
+            self[key] = self[key] + value if is_count else value
+
+        TRACER.get().each(other.items() if is_mapping else other, put, self)
+
+    def keys(self) -> Any:
+        return TableView(self, "keys")
+
+    def values(self) -> Any:
+        return TableView(self, "values")
+
+    def items(self) -> Any:
+        return TableView(self, "items")
+
+    def total(self) -> Any:
+        return TRACER.get().callee(sum)(self.values())
+
+    def most_common(self, count: Any = None) -> Any:
+        return TRACER.get().callee(sorted)(self.items(), key=lambda pair: pair[1], reverse=True)[
+            :count
+        ]
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        held = Stack(Kind(list), self.held).__deepcopy__(memo)
+        return Table(_thawed(self.kind), self.value, held.value)
+
+    __hash__ = Container.__hash__
+
+
+class TableView(Container):
+    """The keys, the values or the items of a table, as they are at each moment."""
+
+    def __init__(self, table: Table, part: str) -> None:
+        self.table, self.part = table, part
+
+    kind = Kind(type({}.items()))
+
+    def part_name(self, name: str, key: Any) -> str:
+        return f"{name}.{key}"
+
+    @property  # type: ignore[override]
+    def value(self) -> Columns:
+        return self.table.held if self.part == "values" else self.table.value
+
+    def at(self, position: Any) -> Any:
+        item = self.value.at(position)
+        return (item, self.table.held.at(position)) if self.part == "items" else item
+
+    def holds(self, item: Any) -> Any:
+        return TRACER.get().callee(list)(self).holds(item)
+
+    def settled(self) -> Any:
+        return list(self)
+
+
+def _thawed(kind: Kind) -> Kind:
+    return Kind(kind.type, None, kind.default_factory)
+
+
+def in_any_order(items: Any) -> Any:
+    """For a loop whose result does not depend on the order."""
+    return items.in_any_order() if type(items) is Members else items
+
+
+def _is_key(key: Any) -> bool:
+    if type(key) is tuple:
+        return all(map(_is_key, key))
+    return type(key) is Choice or (is_immutable(key) and not is_a(key, Tensor))
+
+
+def _keys(container: Any, widening: Widening) -> Columns:
+    if not all(map(_is_key, container)):
+        raise Unstackable("has keys that are not numbers", "Use ints as keys.")
+    return of_items(list(container), widening)
+
+
+def _as_members(members: Any, widening: Widening) -> Members:
+    return Members(Kind(set), _keys(members, widening))
+
+
+def _as_table(items: Any, widening: Widening) -> Table:
+    held = columns_of(list(items.values()), widening)
+    return Table(kind_of_container(items), _keys(items, widening), held)
+
+
+AS_DATA.update(dict.fromkeys((dict, OrderedDict, defaultdict, Counter), _as_table))
+AS_DATA[set] = _as_members

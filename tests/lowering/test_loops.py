@@ -1,0 +1,217 @@
+"""Loops of run-time length. Each becomes a loop of the file, whatever it does in a turn."""
+
+import itertools
+import math
+
+import pytest
+import torch
+from torch import nn
+from torch.export import Dim
+from twins import Twins, module
+
+import multientry
+
+FRAMES = ((torch.ones(3, 4),), ({0: Dim("n", min=1, max=200)},))
+
+
+def zips_and_counts(s, x):
+    best = -1
+    for index, (now, following) in enumerate(zip(x, x[1:] * 1, strict=False), 1):
+        if (following - now).sum() > 0:
+            best = index
+    return best
+
+
+def searches_with_else(s, x):
+    for index in reversed(range(len(x))):
+        if x[index, 0] > 1:
+            break
+    else:
+        return None
+    return x[index]
+
+
+def returns_from_nested_loops(s, x):
+    for row, frame in enumerate(x):
+        for column in range(4):
+            if frame[column] > 1.5:
+                return row, column
+            s.total[column] += 1
+    return -1, -1
+
+
+def counts_until_large(s, x):
+    for turn in itertools.count(1):
+        x = x * 2
+        if x.abs().max() > 100:
+            return turn
+
+
+def catches_in_a_turn(s, x):
+    total = 0
+    for frame in x:
+        try:
+            total += math.log(frame[0].item())
+        except ValueError:
+            continue
+    return total
+
+
+def sets_a_missing_attribute(s, x):
+    for frame in x:
+        if frame[0] > 0.5:
+            s.peak = torch.maximum(s.peak, frame) if hasattr(s, "peak") else frame * 1
+    return getattr(s, "peak", x[0])
+
+
+def comprehends(s, x):
+    kept = [frame * 2 for frame in x if frame[0] > 0]
+    signs = sum(1 for frame in x for value in frame if value > 0)
+    return torch.stack(kept).sum(0) if kept else x[0], signs, any(f[1] > 1 for f in x)
+
+
+def joins_pieces_of_any_length(s, x):
+    pieces = []
+    for frame in x:
+        pieces.append(frame[frame > 0])
+    return torch.cat(pieces)
+
+
+def takes_chunks(s, x):
+    sums = [chunk.sum(0) for chunk in x.split(3)]
+    for column in x.unbind(0):
+        s.total = s.total * 0.5 + column
+    return torch.stack(sums) + s.total
+
+
+def collapses_repeats(s, x):
+    tokens, previous = [], None
+    for token in x.argmax(1).tolist():
+        if token != previous and token != 0:
+            tokens.append(token)
+        previous = token
+    return tokens
+
+
+def finds_spans(s, x):
+    spans, start = [], None
+    for time, frame in enumerate(x):
+        if frame[0] > 0 and start is None:
+            start = time
+        elif frame[0] <= 0 and start is not None:
+            spans.append((start, time))
+            start = None
+    return spans
+
+
+def searches_beams(s, x):
+    beams = [([], 0.0)]
+    for frame in x:
+        scores, candidates = frame.log_softmax(0), []
+        for tokens, score in beams:
+            for token in range(3):
+                candidates.append(([*tokens, token], score + scores[token].item()))
+        beams = sorted(candidates, key=lambda beam: beam[1], reverse=True)[:2]
+    return beams[0]
+
+
+def repeats_by_duration(s, x):
+    durations = (x[:, 0] * 2).round().clamp(0, 3).long()
+    return torch.zeros(durations.sum().item()), 2 ** math.ceil(math.log2(len(x)))
+
+
+def writes_what_it_has_appended(s, x):
+    level, levels = x[0].clone(), []
+    for frame in x[:3]:
+        level += frame
+        levels.append(level)
+    return torch.stack(levels)
+
+
+STEPS = [
+    zips_and_counts,
+    searches_with_else,
+    returns_from_nested_loops,
+    counts_until_large,
+    catches_in_a_turn,
+    sets_a_missing_attribute,
+    comprehends,
+    joins_pieces_of_any_length,
+    takes_chunks,
+    collapses_repeats,
+    finds_spans,
+    searches_beams,
+    repeats_by_duration,
+    writes_what_it_has_appended,
+]
+
+
+@pytest.mark.parametrize("step", STEPS)
+def test_a_loop_over_a_dynamic_length(step):
+    pair = Twins(module(total=torch.zeros(4)), step=(step, *FRAMES))
+    for length in (1, 2, 1, 7, 30, 3, 200):
+        pair.call("step", torch.randn(length, 4))
+
+
+def test_a_limit_that_is_passed_in_stays_free():
+    def step(s, x, turns):
+        for turn in range(turns):
+            x = x * 0.5 + s.table[turn % 3]
+        return x
+
+    pair = Twins(module(table=torch.randn(3, 2)), step=(step, (torch.ones(2), 2)))
+    for turns in (0, 1, 5, 300):
+        pair.call("step", torch.randn(2), turns)
+
+
+def test_a_list_that_no_count_bounds_needs_max_length():
+    def step(s, x):
+        halves = []
+        while x.sum() > 1:
+            halves.append(x := x / 2)
+        return halves
+
+    with pytest.raises(multientry.Error, match=r"halves grows(.|\n)*while x(.|\n)*max_length"):
+        Twins(module(), step=(step, (torch.ones(2),)))
+    pair = Twins(module(), max_length=8, step=(step, (torch.ones(2),)))
+    assert len(pair.call("step", torch.full((2,), 50.0))) == 7
+    with pytest.raises(multientry.Error, match="max_length=8"):
+        pair.session.step(torch.full((2,), 1e6))
+
+
+def test_max_length_bounds_a_size_that_is_read_from_a_tensor():
+    def step(s, x):
+        return torch.ones(int(x[0]))
+
+    with pytest.raises(multientry.Error, match=r"no upper bound(.|\n)*max_length"):
+        Twins(module(), step=(step, (torch.ones(2),)))
+    Twins(module(), max_length=8, step=(step, (torch.ones(2),))).call("step", torch.full((2,), 5.0))
+
+
+def test_ten_times_the_turns_make_no_larger_a_file():
+    def step(s, x):
+        outputs = []
+        for frame in x:
+            s.hidden = s.cell(frame, s.hidden)
+            outputs.append(s.hidden)
+        return torch.stack(outputs)
+
+    sizes = []
+    for turns in (50, 500):
+        model = module(cell=nn.GRUCell(4, 4), hidden=None)
+        pair = Twins(model, step=(step, (torch.ones(turns, 4),)))
+        pair.call("step", torch.randn(turns, 4)), pair.call("step", torch.randn(turns, 4))
+        sizes.append(pair.path.stat().st_size)
+    assert sizes[1] < 1.1 * sizes[0]
+
+
+def test_a_long_loop_over_layers_is_unrolled():
+    def step(s, x):
+        for index in range(40):
+            x = s.layers[index](x).tanh()
+        return x
+
+    layers = nn.ModuleList(nn.Linear(2, 2) for _ in range(40))
+    pair = Twins(module(layers=layers), "portable", step=(step, (torch.ones(2),)))
+    pair.call("step", torch.randn(2))
+    assert [name for name, _ in pair.kernels("step")].count("tanh") == 40
