@@ -13,7 +13,7 @@ from typing import Annotated, Any, Literal
 import typer
 from typer import Argument, Option
 
-from multientry.state.errors import Error
+from multientry.state.errors import Error, ErrorWithCode
 from multientry.terminal import printable
 
 CHECK_FAILED = 1
@@ -123,10 +123,39 @@ def chat(
     from multientry.sessions.loading import read_manifest
 
     read_manifest(program)
+    from multientry.recipes.common import require_libraries
+
+    require_libraries("transformers")
     from multientry.recipes.commands.chat import converse
 
     settings = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
     converse(program, system, max_new_tokens, repetition_penalty=repetition_penalty, **settings)
+
+
+@app.command()
+def transcribe(
+    program: Program,
+    audio: Annotated[
+        Path, Argument(metavar="AUDIO", help="A recording of any length, in any usual format.")
+    ],
+    language: Annotated[
+        str | None, Option(help="The language spoken, such as fr. By default it is detected.")
+    ] = None,
+    translate: Annotated[bool, Option("--translate", help="Write the text in English.")] = False,
+    prompt: Annotated[
+        str | None, Option(help="Text to take as said before, such as the spelling of names.")
+    ] = None,
+    form: Annotated[
+        Literal["txt", "srt", "vtt", "json"], Option("--format", help="All but txt have times.")
+    ] = "txt",
+) -> None:
+    """Print the words of a recording, with an exported model of speech."""
+    from multientry.recipes.common import require_libraries
+
+    require_libraries("av", "tokenizers")
+    from multientry.recipes.commands.transcribe import print_transcript
+
+    print_transcript(program, audio, form, language, translate, prompt)
 
 
 @app.command()
@@ -192,7 +221,7 @@ def header(
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Runs a command and returns its exit code. Any failure is one line on stderr."""
+    """Runs a command and returns its exit code. A failure is one line on stderr, and any code."""
     options = {"debug": False}
     arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -210,6 +239,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             message = f"{type(error).__name__}: {error} (multientry --debug shows where.)"
         lines = (line.strip() for line in message.split("\n"))
         print(f"multientry: {printable(' '.join(filter(None, lines)))}", file=sys.stderr)
+        if isinstance(error, ErrorWithCode):
+            print("", *map(printable, error.code.splitlines()), sep="\n", file=sys.stderr)
         return CHECK_FAILED if isinstance(error, _CheckFailed) else BAD_INPUT
 
 

@@ -43,15 +43,18 @@ def export_model(
     # Bad options are refused before the model takes minutes to load.
     Options(options["backend"], options["state"], options["quantize"])
     calibration = _calibration_text(model_options.pop("calibration", None), options["quantize"])
+    from multientry.recipes.common import require_libraries
+
+    require_libraries("transformers", "psutil")
     from multientry.recipes.commands.export import export_pretrained
 
     start = time.perf_counter()
     with _saying_notes():
         done = export_pretrained(source, output, model_options, options, calibration, _say_stage)
     _say_written(output, start)
-    for path in done.beside:
+    for path in done.tokenizer.paths:
         _say(f"Wrote {path}.")
-    _say_memory(output)
+    _say_memory(output, done.largest_inputs)
     is_rounded = options["quantize"] or "cache" in model_options
     if not is_rounded:
         verdict = "equal" if done.agrees else "differ from"
@@ -63,14 +66,7 @@ def export_model(
         )
     if not (done.agrees or (is_rounded and math.isfinite(done.divergence))):
         return False
-    if done.recipe == "encoder_decoder" or not done.beside:
-        encode = ", call its encode," * (done.recipe == "encoder_decoder")
-        _say(f"Next: open it with multientry.load{encode} and pass it to recipes.generate.")
-    else:
-        _say(f"Next: multientry chat {shlex.quote(str(output))}")
-        if options["state"] == "shared":
-            runner = "MultimodalRunner" if done.recipe == "vision_language" else "LLM runner"
-            _say(f"In an app, give it and {done.beside[0].name} to ExecuTorch's {runner}.")
+    _say_next(output, done)
     return True
 
 
@@ -81,6 +77,19 @@ def _saying_notes() -> Iterator[None]:
         yield
     for note in dict.fromkeys(str(each.message) for each in caught if each.category is Note):
         _say(f"Note: {' '.join(note.split())}")
+
+
+def _say_next(output: Path, done: Any) -> None:
+    if done.command:
+        audio = " AUDIO" * (done.command == "transcribe")
+        _say(f"Next: multientry {done.command} {shlex.quote(str(output))}{audio}")
+    else:
+        encode = ", call its encode," * ("encode" in done.largest_inputs)
+        _say(f"Next: open it with multientry.load{encode} and pass it to recipes.generate.")
+    if done.runner and (tokenizer := done.tokenizer.for_runner):
+        _say(f"In an app, ship it with {tokenizer.name}, for ExecuTorch's {done.runner}.")
+        if done.tokenizer.starts_with_bos and done.command == "chat":
+            _say("Set its num_bos to 1, unless a chat template has added the start token.")
 
 
 def _calibration_text(path: Path | None, quantize: str | None) -> str | None:
@@ -95,22 +104,14 @@ def _calibration_text(path: Path | None, quantize: str | None) -> str | None:
             raise Error(f"{path} is not text in UTF-8.", "Save it in that encoding.") from error
 
 
-def _say_memory(output: Path) -> None:
-    from multientry.sessions.loading import read_manifest
+def _say_memory(output: Path, largest_inputs: dict[str, Any]) -> None:
+    from multientry.recipes.commands.memory import measure
 
-    manifest = read_manifest(output)
-    # A delegate widens the weights that the file stores in 16 bits.
-    widened = sum(
-        constant.nbytes
-        for constant in manifest.constants
-        if constant.dtype in ("float16", "bfloat16")
-        and constant.places != ("constant segment",)
-        and not manifest.quantize
-    )
+    memory = measure(output, largest_inputs)
     parts = {
-        "weights": output.stat().st_size + widened,
-        "state": sum(block.nbytes for block in manifest.blocks),
-        "scratch": max(method.cost.scratch for method in manifest.methods),
+        "weights and code": memory.weights,
+        "state": memory.state,
+        "workspace": memory.working,
     }
     listed = ", ".join(f"{bytes_text(count)} of {name}" for name, count in parts.items())
     _say(f"It needs about {bytes_text(sum(parts.values()))} of memory: {listed}.")

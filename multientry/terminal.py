@@ -1,5 +1,12 @@
 """Showing text that came from a file or a user, so that it stays text."""
 
+_CONTROLS = dict.fromkeys({*range(0x20), *range(0x7F, 0xA0)} - {ord("\n"), ord("\t")})
+
+
+def without_controls(text: str) -> str:
+    """For a model's own words: drops what a terminal would obey, but for new lines and tabs."""
+    return text.translate(_CONTROLS)
+
 
 def printable(text: str) -> str:
     """Spells out control characters, which a terminal would obey and a picture cannot hold."""

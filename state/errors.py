@@ -31,3 +31,11 @@ class Refusal(Error):
 
     def _sentence(self) -> str:
         return f"{self.method or 'A method'} {self.cause}"
+
+
+class ErrorWithCode(Error):
+    """An error whose remedy is some lines of code, which the command prints as they are."""
+
+    def __init__(self, cause: str = "", remedy: str = "", *, code: str = ""):
+        super().__init__(cause, remedy)
+        self.code = code

@@ -30,11 +30,15 @@ PROMISED = {
         ),
         "load_adapter": "(session, folder)",
         "vision_language": "(model, max_length, *, example=None, chunk=512, cache='float32')",
-        "encoder_decoder": "(model, max_length, *, max_input_length=512, example=None, chunk=8)",
+        "encoder_decoder": (
+            "(model, max_length, *, max_input_length=512, example=None, chunk=8, "
+            "feature_extractor=None)"
+        ),
+        "transcribe": "(program, audio, *, language=None, translate=False, prompt=None)",
         "generate": (
             "(session, prompt, max_new_tokens=None, *, stop=None, choose=None, sample=None, "
             "temperature=None, top_k=None, top_p=None, repetition_penalty=None, seed=None, "
-            "lookup=0)"
+            "lookup=0, num_beams=1)"
         ),
         "streaming": "(model, *, chunk=1024, example=None, time_dim=None)",
     },

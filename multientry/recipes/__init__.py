@@ -2,12 +2,13 @@
 
 Each folder imports only those below it:
 
-    commands/    export by name, and chat
-    language/    decoders, encoder-decoders and vision, from transformers
-    streams/     models that map a signal to a signal
-    generation/  decoding with an exported file
-    common.py    what every recipe does with its model and options
-    notes.py     telling the user what a recipe leaves out
+    commands/       export by name, chat and transcribe
+    language/       decoders, encoder-decoders and vision, from transformers
+    streams/        models that map a signal to a signal
+    transcription/  from a recording to text, with an exported file
+    generation/     decoding with an exported file
+    common.py       what every recipe does with its model and options
+    side_files.py   the files that lie beside an exported model
 """
 
 import importlib
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from multientry.recipes.language.seq2seq import encoder_decoder
     from multientry.recipes.language.vision import vision_language
     from multientry.recipes.streams.recipe import streaming
+    from multientry.recipes.transcription.transcribing import transcribe
 
 __all__ = [
     "causal_lm",
@@ -27,6 +29,7 @@ __all__ = [
     "generate",
     "load_adapter",
     "streaming",
+    "transcribe",
     "vision_language",
 ]
 
@@ -37,18 +40,22 @@ _MODULES = {
     "generate": "generation.decoding",
     "load_adapter": "language.lora",
     "streaming": "streams.recipe",
+    "transcribe": "transcription.transcribing",
     "vision_language": "language.vision",
 }
-_NEED_TRANSFORMERS = ("causal_lm", "encoder_decoder", "vision_language")
+_LIBRARIES = {
+    **dict.fromkeys(("causal_lm", "encoder_decoder", "vision_language"), ("transformers",)),
+    "transcribe": ("av", "tokenizers"),
+}
 
 
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    if name in _NEED_TRANSFORMERS:
-        from multientry.recipes.common import require_transformers
+    if name in _LIBRARIES:
+        from multientry.recipes.common import require_libraries
 
-        require_transformers()
+        require_libraries(*_LIBRARIES[name])
     return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
 
 

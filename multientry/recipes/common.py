@@ -10,14 +10,15 @@ from torch import nn
 from multientry.state.errors import Error
 
 
-def require_transformers() -> None:
-    try:
-        importlib.import_module("transformers")
-    except ModuleNotFoundError as error:
-        raise Error(
-            "This recipe needs transformers.",
-            'Install it with: pip install "multientry[transformers]"',
-        ) from error
+def require_libraries(*names: str) -> None:
+    """These all come with the package's `transformers` extra."""
+    for name in names:
+        try:
+            importlib.import_module(name)
+        except ModuleNotFoundError as error:
+            raise Error(
+                f"This needs {name}.", 'Install it with: pip install "multientry[transformers]"'
+            ) from error
 
 
 def working_copy(model: nn.Module) -> Any:

@@ -1,4 +1,4 @@
-"""Loading a model and its tokenizer by name or from a folder, with errors that say what to do."""
+"""Loading a model and what goes with it, by name or from a folder."""
 
 import json
 import os
@@ -11,8 +11,8 @@ import torch
 import transformers
 
 from multientry.notes import note
+from multientry.recipes.commands.other_models import generates_text, no_recipe
 from multientry.state.errors import Error
-from multientry.state.files import write_atomically
 
 # In order of preference: a model of vision and language may also load as one of text alone.
 _CLASSES = {
@@ -31,18 +31,21 @@ def loader_for(source: str) -> str:
     # The decoder of an encoder-decoder can be saved alone, under the same type of config.
     if not config.is_encoder_decoder and len(names) > 1:
         names = [name for name in names if "Seq2Seq" not in name] or names
-    if not names:
-        raise Error(f"{source} is a {config.model_type}, which generates no text.", _BY_BUILDER)
+    if not names or not generates_text(config):
+        raise no_recipe(source, config)
     return names[0]
 
 
 def load_model(source: str, loader: str) -> Any:
     """The model in float32. A folder with a LoRA adapter gives its base with the adapter in it."""
+    settings = _generation_config(source)
     with _explained(source):
         load = getattr(transformers, loader).from_pretrained
         # The file is checked against this model, and fused attention leaves out some models' caps.
         options = {"dtype": torch.float32, "attn_implementation": "eager"}
         model, report = load(source, trust_remote_code=False, output_loading_info=True, **options)
+    if settings is not None:
+        model.generation_config = settings
     if missing := sorted(report["missing_keys"]):
         raise Error(
             f"{source} lacks weights that a {type(model).__name__} needs, such as {missing[0]}.",
@@ -65,49 +68,42 @@ def load_tokenizer(source: str) -> Any:
     return None
 
 
-def save_tokenizer(tokenizer: Any, program: Path, logits: int) -> list[Path]:
-    """Writes its files beside the program, and removes those of an earlier model."""
-    texts = dict.fromkeys(("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"), "")
-    if tokenizer is not None:
-        spec = json.loads(tokenizer.backend_tokenizer.to_str())
-        # The LLM runner chooses among as many logits as the tokenizer has tokens.
-        spec["added_tokens"] = [token for token in spec["added_tokens"] if token["id"] < logits]
-        texts["tokenizer.json"] = json.dumps(spec, ensure_ascii=False)
-        texts["tokenizer_config.json"] = json.dumps(tokenizer.special_tokens_map, indent=2)
-        if tokenizer.chat_template:
-            texts["chat_template.jinja"] = tokenizer.get_chat_template()
-    for name, text in texts.items():
-        if text:
-            write_atomically(beside(program, name), (text.encode(),))
-        else:
-            beside(program, name).unlink(missing_ok=True)
-    return [beside(program, name) for name, text in texts.items() if text]
+def load_extractor(source: str) -> Any:
+    """What prepares the model's sound. None if the model comes without one."""
+    for place in dict.fromkeys((source, _base_of(source))):
+        if _file(place, "preprocessor_config.json") or _file(place, "processor_config.json"):
+            with _explained(source):
+                return transformers.AutoFeatureExtractor.from_pretrained(place)
+    return None
 
 
-def saved_tokenizer(program: Path) -> Any:
-    path = beside(program, "tokenizer.json")
-    if not path.is_file():
-        raise Error(
-            f"There is no {path} beside the program.",
-            "Export with `multientry export MODEL`, or copy the model's tokenizer.json there.",
-        )
-    config, template = (
-        beside(program, n) for n in ("tokenizer_config.json", "chat_template.jinja")
+def _generation_config(source: str) -> Any:
+    """None if there is no such file. transformers would skip one that it cannot parse."""
+    path = _file(source, "generation_config.json") or _file(
+        _base_of(source), "generation_config.json"
     )
+    if path is None:
+        return None
     try:
-        settings = json.loads(config.read_bytes()) if config.exists() else {}
-        tokens = {k: v for k, v in settings.items() if k.endswith("_token") and isinstance(v, str)}
-        return transformers.PreTrainedTokenizerFast(
-            tokenizer_file=str(path),
-            chat_template=template.read_text(encoding="utf-8") if template.exists() else None,
-            **tokens,
+        config = transformers.GenerationConfig.from_dict(json.loads(Path(path).read_bytes()))
+        ends = (
+            config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
         )
-    except Exception as error:
-        raise Error(f"Cannot read the tokenizer of {program}: {error}.", "Export again.") from error
+        if not all(isinstance(token, int | None) for token in ends):
+            raise ValueError(f"eos_token_id is {config.eos_token_id!r}, and not token ids")
+    except (AttributeError, OSError, TypeError, ValueError) as error:
+        raise Error(
+            f"Cannot read {path}: {error}.",
+            "Mend that file, or delete it to take the end tokens from config.json.",
+        ) from error
+    return config
 
 
-def beside(program: Path, name: str) -> Path:
-    return program.with_name(f"{program.stem}.{name}")
+def _file(source: str, name: str) -> str | None:
+    with _explained(source):
+        return transformers.utils.cached_file(
+            source, name, _raise_exceptions_for_missing_entries=False
+        )
 
 
 def _base_of(source: str) -> str:

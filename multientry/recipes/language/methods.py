@@ -12,7 +12,7 @@ from multientry.builder import Builder
 from multientry.lowering.capture.model.declarations import EntryPoint
 from multientry.notes import note
 from multientry.recipes.common import with_dynamic_length
-from multientry.recipes.generation import sampling
+from multientry.recipes.language import settings
 from multientry.recipes.language.decoder import Decoder
 
 # Without this constant, a runner refuses the file.
@@ -61,8 +61,9 @@ def builder_for(
     *,
     all_logits: bool = False,
     seed: int | None = None,
+    **facts: Any,
 ) -> RecipeBuilder:
-    """The methods that `generate` calls."""
+    """The methods that `generate` calls. It also finds `facts` among the model's settings."""
     cache, position = decoder.cache, decoder.position()
     cache.clear()
     token = torch.zeros(cache.position.numel(), 1, dtype=torch.long)
@@ -77,12 +78,14 @@ def builder_for(
     builder.method(decoder.reset)
     builder.constant("capacity", cache.capacity)
     builder.constant("chunk", chunk)
-    builder.constant("stop_tokens", sampling.stop_tokens(decoder.model))
+    builder.constant("stop_tokens", settings.stop_tokens(decoder.model))
     if all_logits:
         builder.method(decoder.prefill_all, **with_dynamic_length(token, 1, chunk))
-    facts = {"vocabulary": decoder.vocabulary, "can_rewind": not cache.initial}
+    facts |= {"vocabulary": decoder.vocabulary, "can_rewind": not cache.initial}
+    facts |= settings.stored_settings(decoder.model)
+    settings.note_what_differs(decoder.model)
     with builder._as_defaults():
-        builder.constant("generation_config", json.dumps(facts | sampling.defaults(decoder.model)))
+        builder.constant("generation_config", json.dumps(facts))
     return builder
 
 
@@ -96,7 +99,7 @@ def declare_for_runner(builder: RecipeBuilder, decoder: Decoder, chunk: int) -> 
         builder.constant("enable_dynamic_shape", True)
         builder.constant("use_kv_cache", True)
         # Without this one, the runner takes the end token that it guesses from the tokenizer.
-        if stop_tokens := sampling.stop_tokens(decoder.model):
+        if stop_tokens := settings.stop_tokens(decoder.model):
             builder.constant("get_eos_ids", stop_tokens)
 
 

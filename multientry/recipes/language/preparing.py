@@ -69,6 +69,15 @@ def position_limit(model: Any) -> int | None:
     return next((getattr(config, name) for name in names if hasattr(config, name)), None)
 
 
+def sample_picture(config: Any) -> torch.Tensor | None:
+    """Noise of the shape that an encoder of pictures takes, if its config fixes that."""
+    if not (size := getattr(config, "image_size", None)):
+        return None
+    height, width = (size, size) if isinstance(size, int) else size
+    shape = (1, getattr(config, "num_channels", 3), height, width)
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
+
+
 @torch.no_grad()
 def has_any_position(model: Any) -> bool:
     """False if positions come from a table, or rotary frequencies hold only up to a length."""

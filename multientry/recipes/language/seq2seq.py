@@ -11,7 +11,7 @@ from torch import nn
 from multientry.builder import Builder
 from multientry.notes import note
 from multientry.recipes.common import check_sizes, with_dynamic_length
-from multientry.recipes.language import methods, preparing
+from multientry.recipes.language import methods, preparing, settings, speech
 from multientry.recipes.language.cache import model_cache
 from multientry.recipes.language.cache.kv_cache import Feed, KVCache, Rows, require
 from multientry.recipes.language.causal import check_size
@@ -27,12 +27,16 @@ def encoder_decoder(
     max_input_length: int = 512,
     example: torch.Tensor | None = None,
     chunk: int = 8,
+    feature_extractor: Any = None,
 ) -> Builder:
     """A builder for a transformers encoder-decoder: `encode(inputs)`, then causal_lm's methods.
 
     `encode` fills the cross-attention cache and puts the decoder at position 0. It takes (1, n)
     token ids or samples, with n up to `max_input_length`. Other features have the shape of
     `example`, or the one that the config fixes. Sound may be shorter, if the encoder takes that.
+
+    A model of mel spectrograms also gets `encode_samples`, which does what `feature_extractor`
+    does, and the methods of ExecuTorch's ASR runner. By default the extractor is the usual one.
 
         recipes.encoder_decoder(model, max_length=256).export().save("translate.pte")
     """
@@ -59,14 +63,40 @@ def encoder_decoder(
                 model(encoder_outputs=encoded, decoder_input_ids=tokens, use_cache=False).logits
             ),
         )
-    builder = methods.builder_for(pair, min(chunk, max_length))
+    chunk = min(chunk, max_length)
     if pair.reads_text:
-        builder.method(pair.encode, **with_dynamic_length(inputs, 1, max_input_length))
+        builder = _builder_for_text(pair, chunk, inputs)
     else:
-        builder.method(pair.encode, **_from_length(inputs, shortest))
-    start = getattr(model.generation_config, "decoder_start_token_id", None)
-    if isinstance(start, int):
+        builder = _builder_for_features(pair, chunk, inputs, shortest, feature_extractor)
+    if (start := settings.start_token(model)) is not None:
         builder.constant("start_token", start)
+    return builder
+
+
+def _builder_for_text(pair: "EncoderDecoder", chunk: int, inputs: torch.Tensor) -> Builder:
+    stored = settings.stored_settings(pair.model)
+    pair.keeps_input = any(name in stored for name in settings.READ_THE_INPUT)
+    if pair.keeps_input:
+        pair.cache.register_buffer("input_tokens", torch.zeros_like(inputs))
+    builder = methods.builder_for(pair, chunk, has_input_tokens=pair.keeps_input)
+    builder.method(pair.encode, **with_dynamic_length(inputs, 1, inputs.shape[1]))
+    if pair.keeps_input:
+        builder.method(pair.input_tokens)
+    return builder
+
+
+def _builder_for_features(
+    pair: "EncoderDecoder", chunk: int, inputs: torch.Tensor, shortest: int, given_extractor: Any
+) -> Builder:
+    extractor = speech.checked_extractor(pair.model, given_extractor, inputs)
+    sound = speech.sound_facts(extractor, inputs, shortest) if extractor else {}
+    builder = methods.builder_for(pair, chunk, sound=sound)
+    builder.method(pair.encode, **_from_length(inputs, shortest))
+    if "hop" in sound:
+        speech.declare_for_samples(builder, extractor, sound["window"])
+    # The ASR runner takes one whole window of frames.
+    if inputs.dim() == 3 and not pair.is_padded:
+        speech.declare_for_runner(builder, pair, inputs)
     return builder
 
 
@@ -79,6 +109,7 @@ class EncoderDecoder(Decoder):
         super().__init__(model, own, KVCache(own, max_length, {}, 0))
         self.across = model_cache.of_attention(model, cache.cross_attention_cache)
         self.reads_text = self.is_padded = not inputs.is_floating_point()
+        self.keeps_input = False
         self.output_type = type(encoded)
         self.encoded_shape = encoded[0].shape
         self.cache.cross = nn.ModuleDict(
@@ -91,9 +122,23 @@ class EncoderDecoder(Decoder):
         encoder = self.model.get_encoder()
         if self.reads_text:
             check_tokens(inputs, encoder.get_input_embeddings().weight.shape[0])
+        if self.keeps_input:
+            padding = (0, self.cache.input_tokens.shape[1] - inputs.shape[1])
+            self.cache.input_tokens.copy_(torch.constant_pad_nd(inputs, padding))
         self.remember(encoder(inputs))
 
+    def input_tokens(self) -> torch.Tensor:
+        """The token ids that `encode` last took."""
+        length: Any = self.cache.input_length.item()
+        torch._check(length >= 0)
+        torch._check(length <= self.cache.input_tokens.shape[1])
+        return self.cache.input_tokens.narrow(1, 0, length).clone()
+
     def remember(self, encoded: Any) -> None:
+        self.fill_cross_attention(encoded)
+        self.cache.go_back(torch.tensor(0))
+
+    def fill_cross_attention(self, encoded: Any) -> None:
         # Only the decoder knows its projections, so it runs on one token. Export keeps just the
         # part of that run which the cross-attention rows depend on.
         cross = transformers.DynamicCache()
@@ -111,7 +156,6 @@ class EncoderDecoder(Decoder):
             rows.keys.copy_(torch.constant_pad_nd(layer.keys, padding))
             rows.values.copy_(torch.constant_pad_nd(layer.values, padding))
         self.cache.input_length.fill_(length)
-        self.cache.go_back(torch.tensor(0))
 
     def prefill(self, tokens: torch.Tensor) -> torch.Tensor:
         """Appends (1, n) token ids, and returns the logits of the last position."""
@@ -162,6 +206,8 @@ def _longest_input(model: Any, max_input_length: int, example: Any) -> torch.Ten
     if example is None and hasattr(config, "num_mel_bins"):
         # Such encoders halve the frame rate, and take only a full window of frames.
         return torch.zeros(1, config.num_mel_bins, 2 * config.max_source_positions)
+    if example is None and model.main_input_name == "pixel_values":
+        example = preparing.sample_picture(getattr(config, "encoder", None))
     if not isinstance(example, torch.Tensor) or example.shape[:1] != (1,):
         raise Error(
             f"{name} reads {model.main_input_name}, whose shape its config does not fix.",

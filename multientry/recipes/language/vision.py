@@ -81,12 +81,8 @@ class VisionDecoder(Decoder):
 
 
 def _picture(model: Any, example: Any) -> torch.Tensor:
-    config = getattr(model.config, "vision_config", None)
-    size = getattr(config, "image_size", None)
-    if example is None and size:
-        height, width = (size, size) if isinstance(size, int) else size
-        shape = (1, getattr(config, "num_channels", 3), height, width)
-        return torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    if example is None:
+        example = preparing.sample_picture(getattr(model.config, "vision_config", None))
     if not isinstance(example, torch.Tensor) or example.dim() != 4 or len(example) != 1:
         raise Error(
             f"The shape of a picture for {type(model).__name__} is not known.",

@@ -1,16 +1,19 @@
 import collections
 
+import numpy
 import pytest
 import torch
-import transformers
 from language_programs import assert_last_logits, exported, greedy
 from tiny_models import tiny, token_ids
 
 import multientry
 from multientry import recipes
-from multientry.recipes.generation.sampling import Sampler
+from multientry.recipes.generation.rules import Rules
+from multientry.recipes.generation.sampling import distribution, draw
+from multientry.recipes.language.settings import stored_settings
 
 PROMPT = token_ids(5)
+WITH_SCORES = {"return_dict_in_generate": True, "output_scores": True, "output_logits": True}
 SETTINGS = {"temperature": 0.7, "top_k": 20, "top_p": 0.9, "repetition_penalty": 1.3}
 
 
@@ -26,30 +29,38 @@ def generated(session, count=12, prompt=PROMPT, **options):
     return list(recipes.generate(session, prompt, count, **{"stop": ()} | options))
 
 
-def test_tokens_are_drawn_from_the_distribution_of_transformers():
-    logits, history = torch.randn(1, 40, generator=torch.Generator().manual_seed(0)), [3, 7, 3, 19]
-    steps = transformers.LogitsProcessorList(
-        [
-            transformers.RepetitionPenaltyLogitsProcessor(1.3),
-            transformers.TemperatureLogitsWarper(0.7),
-            transformers.TopKLogitsWarper(20),
-            transformers.TopPLogitsWarper(0.9),
-        ]
-    )
-    expected = steps(torch.tensor([history]), logits.clone()).softmax(1)[0]
-    sampler, draws = Sampler({}, True, 0, **SETTINGS), 10_000
-    counts = collections.Counter(sampler(logits[0], history, 4) for _ in range(draws))
-    actual = torch.tensor([counts[token] / draws for token in range(40)])
-    assert torch.equal(actual > 0, expected > 0)
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        SETTINGS,
+        {"top_k": 0, "top_p": 0.5},
+        {"min_p": 0.2},
+        {"top_h": 0.4},
+        {"typical_p": 0.5},
+        {"epsilon_cutoff": 0.02},
+        {"eta_cutoff": 0.2, "temperature": 1.5},
+    ],
+    ids=str,
+)
+def test_tokens_are_drawn_from_the_distribution_of_transformers(settings):
+    model = tiny("llama", num_hidden_layers=1)
+    model.generation_config.update(do_sample=True, **settings)
+    result = model.generate(PROMPT, max_new_tokens=1, **WITH_SCORES)
+    expected, stored = result.scores[0][0].softmax(0), stored_settings(model)
+    scores = Rules(stored, (), 5, 1)(result.logits[0][0].numpy(), PROMPT[0].tolist(), 5)
+    random, draws = numpy.random.default_rng(0), 3000
+    counts = collections.Counter(draw(scores, stored, random) for _ in range(draws))
+    actual = torch.tensor([counts[token] / draws for token in range(len(expected))])
     assert ((actual - expected).abs() <= 4 * (expected / draws).sqrt()).all()
+    assert sorted(distribution(scores, stored)[0]) == expected.nonzero().flatten().tolist()
 
 
 def test_the_default_is_greedy_and_sampling_takes_the_models_settings(llama):
     model, session = llama
-    plain = greedy(model, PROMPT, 12, repetition_penalty=1.0)
-    assert generated(session) == generated(session, top_k=1, repetition_penalty=1.0) == plain
-    assert generated(session, temperature=0) == greedy(model, PROMPT, 12)
-    assert generated(session, repetition_penalty=1.3) == greedy(model, PROMPT, 12)
+    plain, penalised = greedy(model, PROMPT, 12, repetition_penalty=1.0), greedy(model, PROMPT, 12)
+    assert generated(session) == generated(session, temperature=0) == penalised != plain
+    assert generated(session, top_k=1, repetition_penalty=1.0) == plain
     sampled = generated(session, seed=1)
     assert sampled == generated(session, seed=1, **SETTINGS)
     assert sampled not in (plain, generated(session, seed=2), generated(session, seed=1, top_k=3))
@@ -63,6 +74,8 @@ def test_the_default_is_greedy_and_sampling_takes_the_models_settings(llama):
         ({"top_p": 0}, "more than 0"),
         ({"repetition_penalty": float("nan")}, "repetition_penalty is nan"),
         ({"seed": -1}, "seed is -1"),
+        ({"num_beams": 0}, "num_beams is 0"),
+        ({"num_beams": 2, "temperature": 0.5}, "both num_beams and sampling"),
         ({"lookup": -1}, "lookup is -1"),
         ({"choose": torch.argmax, "top_k": 5}, "both choose and top_k"),
     ],
@@ -115,26 +128,6 @@ def test_lookup_leaves_just_what_it_yielded(llama):
         assert generated(session, 20, prompt, stop=stop, lookup=7) == generated(
             session, 20, prompt, stop=stop
         )
-
-
-def test_whispers_forced_and_suppressed_tokens_apply(tmp_path):
-    model = tiny("whisper", encoder_layers=1, decoder_layers=1)
-    model.generation_config = transformers.GenerationConfig(
-        **{"decoder_start_token_id": 1, "eos_token_id": 2, "pad_token_id": 0, "max_length": 16},
-        is_multilingual=True,
-        lang_to_id={"<|en|>": 90, "<|fr|>": 91, "<|de|>": 92},
-        task_to_id={"transcribe": 93, "translate": 94},
-        no_timestamps_token_id=95,
-        suppress_tokens=list(range(60, 96)),
-        begin_suppress_tokens=list(range(55)),
-    )
-    recipes.encoder_decoder(model, 16).export().save(tmp_path / "model.pte")
-    session, sound = multientry.load(tmp_path / "model.pte"), torch.randn(1, 8, 20)
-    expected = model.generate(
-        sound, max_new_tokens=8, task="transcribe", return_dict_in_generate=True
-    )
-    session.encode(sound)
-    assert [1, *recipes.generate(session, [1], 11)] == expected.sequences[0].tolist()
 
 
 def test_a_method_that_is_added_to_the_recipe_samples_in_the_file(tmp_path):

@@ -144,6 +144,8 @@ class KVCache(nn.Module):
     # An encoder-decoder adds the rows that it attends across to, and how many are filled.
     cross: Any
     input_length: torch.Tensor
+    # It keeps the input too, if a setting of generation needs that.
+    input_tokens: torch.Tensor
 
     def __init__(self, own: Any, capacity: int, rings: Mapping[str, int], reach_back: int) -> None:
         """`own` is the model's `ModelCache`. A full ring can be rewound by `reach_back` tokens."""
