@@ -13,7 +13,8 @@ from multientry.state.layout import Block, Buffer
 from multientry.state.reports import Constant, Cost
 from multientry.state.signature import GroupSpec, Signature
 
-# Version 2 added the checksum, `python` and `runtime`. In version 3, methods guard themselves.
+# Version 2 added the checksum, `python` and `runtime`. In version 3, methods guard themselves,
+# a result may be a choice, and there is a dispatcher.
 FORMAT_VERSION = 3
 
 RESERVED_PREFIX = "multientry_"
@@ -28,6 +29,8 @@ READY = "multientry_ready"
 # After a failed call of a method with checks, returns the number, from 1, of the check that
 # refused it, or 0 if something else failed. It reads the start of the shared scratch arena.
 FAILED_CHECK = "multientry_failed_check"
+# Runs any of the other methods, for a runtime that cannot share arenas. See `dispatch.py`.
+DISPATCH = "multientry_dispatch"
 
 
 @frozen

@@ -13,7 +13,7 @@ from multientry.lowering.audit.places import check_bounds, check_places
 from multientry.lowering.audit.reader import Bytes, File, Malformed, Plan, read
 from multientry.lowering.audit.steps import steps_of
 from multientry.state.errors import Error
-from multientry.state.manifest import CONVERTER, FAILED_CHECK, MANIFEST, Manifest, Method
+from multientry.state.manifest import CONVERTER, DISPATCH, FAILED_CHECK, MANIFEST, Manifest, Method
 from multientry.state.signature import LiteralSpec, Signature, dtype_named
 
 __all__ = ["Finding", "audit", "audit_file"]
@@ -44,7 +44,8 @@ def _check_methods(file: File, manifest: Manifest) -> Iterator[Finding]:
     methods = {method.name: method for method in manifest.methods}
     for name in sorted(methods.keys() - {plan.name for plan in file.plans}):
         yield Finding("format", "", f"the manifest lists {name}, which is missing")
-    for plan in file.plans:
+    # The dispatcher repeats the other methods' instructions, at the same addresses.
+    for plan in (plan for plan in file.plans if plan.name != DISPATCH):
         method, steps = methods.get(plan.name) or _unlisted(plan), steps_of(plan)
         yield from check_places(plan, steps)
         yield from contract.check_inputs(plan, method, steps)

@@ -1,6 +1,8 @@
 """One method's tables of values and operators, and its instructions."""
 
-from collections.abc import Callable, Iterator
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -31,13 +33,18 @@ class Code:
     def integer(self, number: int) -> int:
         return self.literal(schema.Int(number))
 
+    def tensor(self, index: int) -> schema.Tensor:
+        return self.values[index].val
+
     def instruct(self, instruction: Any) -> None:
         self.instructions.append(schema.Instruction(instruction))
 
     def call(self, operator: str, *args: int) -> None:
         """The last argument receives the kernel's return value."""
-        index = self._operators.setdefault(operator, len(self._operators))
-        self.instruct(schema.KernelCall(index, list(args)))
+        self.instruct(schema.KernelCall(self._operator(operator), list(args)))
+
+    def move(self, source: int, target: int) -> None:
+        self.instruct(schema.MoveCall(source, target))
 
     def compute(self, operator: str, *args: int) -> int:
         """Calls an operator that gives a number, and returns the number's index."""
@@ -81,6 +88,35 @@ class Code:
         self.jump().destination_instruction = start
         self.land(leave)
 
+    def link_values(self, plan: schema.ExecutionPlan, given: Mapping[int, int]) -> list[int]:
+        """Adds another method's values, but for those `given`. Returns the new index of each."""
+        fresh = itertools.count(len(self.values))
+        moved = [given[old] if old in given else next(fresh) for old in range(len(plan.values))]
+        for value in (each.val for old, each in enumerate(plan.values) if old not in given):
+            if isinstance(value, schema.IntList | schema.TensorList | schema.OptionalTensorList):
+                value = type(value)([item if item < 0 else moved[item] for item in value.items])
+            elif isinstance(value, schema.Tensor):
+                value = dataclasses.replace(value, extra_tensor_info=None)
+            self.add(value)
+        return moved
+
+    def link_instructions(self, plan: schema.ExecutionPlan, moved: Sequence[int]) -> None:
+        """Adds another method's instructions, over the values that `link_values` added."""
+        start, first_delegate = len(self.instructions), len(self.delegates)
+        self.delegates += plan.delegates
+        names = [".".join(filter(None, (each.name, each.overload))) for each in plan.operators]
+        for instruction in (each.instr_args for each in plan.chains[0].instructions):
+            if isinstance(instruction, schema.JumpFalseCall):
+                jump = self.jump(moved[instruction.cond_value_index])
+                jump.destination_instruction = start + instruction.destination_instruction
+                continue
+            args = [moved[arg] for arg in instruction.args]
+            if isinstance(instruction, schema.KernelCall):
+                self.call(names[instruction.op_index], *args)
+            else:
+                delegate = first_delegate + instruction.delegate_index
+                self.instruct(schema.DelegateCall(delegate, args))
+
     def finish(
         self, name: str, inputs: list[int], outputs: list[int], arenas: list[int]
     ) -> schema.ExecutionPlan:
@@ -97,3 +133,6 @@ class Code:
             self.delegates,
             [0, *arenas],
         )
+
+    def _operator(self, name: str) -> int:
+        return self._operators.setdefault(name, len(self._operators))

@@ -5,6 +5,7 @@ from executorch.exir import schema
 from executorch.exir.version import EXECUTORCH_SCHEMA_VERSION
 
 from multientry.lowering.emit.code import Code
+from multientry.lowering.emit.dispatcher import dispatcher
 from multientry.lowering.emit.segments import Packed
 from multientry.lowering.emit.tensors import failed_check
 from multientry.lowering.emit.versions import oldest_runtime
@@ -33,9 +34,10 @@ def assemble(
         _returning(INTERFACE, schema.String(manifest.interface()), []),
         _returning(FAILED_CHECK, failed_check(), [ALIGNMENT]),
     ]
+    plans = {plan.name: plan for plan in (*methods, *about)}
     program = schema.Program(
         version=EXECUTORCH_SCHEMA_VERSION,
-        execution_plan=[*methods, *about],
+        execution_plan=[*plans.values(), dispatcher(plans, manifest)],
         constant_buffer=[],
         backend_delegate_data=[],
         segments=packed.segments,

@@ -3,6 +3,11 @@
 // Copies of buffers, by name.
 using Snapshot = std::map<std::string, TensorPtr>;
 
+inline Status half_written() {
+  return {Error::InvalidState, "An earlier call failed, and left the state half written. "
+                               "Call reset_state, or restore a snapshot."};
+}
+
 class State {
  public:
   explicit State(const Interface& expected) : interface_(&expected) {}
@@ -19,6 +24,10 @@ class State {
 
   const Tensor& block(std::size_t index) const { return *blocks_[index]; }
 
+  // The last block is the marker, which a method changes for as long as it is writing state.
+  bool is_whole() const { return marker() == whole; }
+  void mark_half_written() { marker() = 0x68616C66; }
+
   // Nothing has written to this state yet.
   void copy_from(const State& other) {
     for (std::size_t index = 0; index < blocks_.size(); ++index) {
@@ -29,16 +38,20 @@ class State {
   Status get(std::string_view name, TensorPtr& value) const {
     const Buffer* buffer = find(name);
     if (buffer == nullptr) return unknown(name);
+    if (!is_whole()) return half_written();
     value = clone(view(*buffer));
     return value ? Status{} : out_of_memory();
   }
 
   Status set(std::string_view name, TensorRef value) {
-    const Status status = check(name, value);
-    return status.ok() ? write({{find(name), view_of(*value.get())}}) : status;
+    if (!is_whole()) return half_written();
+    View given{};
+    const Status status = check(name, value, given);
+    return status.ok() ? write({{find(name), given}}) : status;
   }
 
   Status snapshot(Snapshot& values) const {
+    if (!is_whole()) return half_written();
     for (const auto& [name, buffer] : views()) {
       const TensorPtr& value = values[std::string(name)] = zeros(buffer.dtype, buffer.shape);
       if (!value) return out_of_memory();
@@ -63,7 +76,8 @@ class State {
   // It writes nothing unless all of the snapshot fits.
   Status restore(const Snapshot& values) {
     for (const auto& [name, value] : values) {
-      if (Status status = check(name, value); !status.ok()) return status;
+      View given{};
+      if (Status status = check(name, value, given); !status.ok()) return status;
     }
     std::vector<Write> writes;
     for (const Buffer& buffer : interface_->buffers) {
@@ -74,10 +88,15 @@ class State {
       }
       writes.emplace_back(&buffer, view_of(*value->second));
     }
-    return write(writes);
+    const Status status = write(writes);
+    if (status.ok()) marker() = whole;
+    return status;
   }
 
  private:
+  static constexpr std::int32_t whole = 0x6D656E74;
+  std::int32_t& marker() const { return *blocks_.back()->mutable_data_ptr<std::int32_t>(); }
+
   using Write = std::pair<const Buffer*, View>;
 
   // Writes that may land on each other are first tried on a spare block.
@@ -120,9 +139,8 @@ class State {
             "The buffer " + std::string(buffer.name) + " got " + given + ". Pass " + wanted + "."};
   }
 
-  Status check(std::string_view name, TensorRef value) const {
-    if (value.get() == nullptr) return find(name) ? unfit(*find(name), "no tensor") : unknown(name);
-    const View given = view_of(*value.get());
+  Status check(std::string_view name, TensorRef value, View& given) const {
+    if (!value.read(given)) return find(name) ? unfit(*find(name), "no tensor") : unknown(name);
     const Status status = check(name, given.dtype, given.shape);
     if (!status.ok() || name != "multientry_form") return status;
     std::int64_t form = 0;

@@ -15,15 +15,13 @@ class Session {
   // a damaged file, or one with other signatures than this header's. ExecuTorch's log says why.
   static Result<Generated> load(const std::string& path,
                                 Module::LoadMode mode = Module::LoadMode::Mmap) {
-    const Checksum checksum = check_program(Source(path));
-    return multientry_load(std::make_shared<Module>(path, mode), checksum);
+    return multientry_load(std::make_shared<File>(path, mode));
   }
 
   // The same, for a program in memory or among an app's assets.
   static Result<Generated> load(std::unique_ptr<executorch::runtime::DataLoader> loader) {
     if (!loader) return Error::InvalidArgument;
-    const Checksum checksum = check_program(Source(*loader));
-    return multientry_load(std::make_shared<Module>(std::move(loader)), checksum);
+    return multientry_load(std::make_shared<File>(std::move(loader)));
   }
 
   // Sets how many threads ExecuTorch computes with, for the whole process. While a session of any
@@ -34,6 +32,7 @@ class Session {
   // it costs only the filled part of the state. With shared state it also has its own scratch and
   // loaded methods.
   Result<Generated> fork() {
+    if (!multientry_caller_->state().is_whole()) return multientry_report(half_written());
     Generated other;
     Session& twin = other;
     const auto& runtime = multientry_caller_->runtime();
@@ -46,7 +45,7 @@ class Session {
   }
 
   // Sets all state to its initial values.
-  Error reset_state() { return multientry_run(0, {}); }
+  Error reset_state() { return multientry_call(0, {}).error; }
 
   // A copy of one buffer, which the caller owns.
   Result<TensorPtr> get_state(std::string_view name) {
@@ -69,7 +68,7 @@ class Session {
 
   // Saves the state to a file, which `restore` reads here or in Python.
   Error snapshot(const std::string& path) {
-    const std::string weights = multientry_caller_->runtime()->weights();
+    const std::string weights = multientry_caller_->runtime()->file()->weights();
     return multientry_report(write_snapshot(path, multientry_caller_->state(), weights));
   }
 
@@ -84,7 +83,8 @@ class Session {
     Snapshot values;
     std::string weights;
     Status status = SnapshotReader(path).read(multientry_caller_->state(), values, weights);
-    if (status.ok() && !allow_other_weights && weights != multientry_caller_->runtime()->weights()) {
+    const bool same_weights = weights == multientry_caller_->runtime()->file()->weights();
+    if (status.ok() && !allow_other_weights && !same_weights) {
       status = {Error::InvalidExternalData,
                 path + " was made with other weights. Save it again from this program, or pass "
                        "allow_other_weights."};
@@ -99,41 +99,44 @@ class Session {
   // These names have a prefix that no method of a file can have.
   Session() = default;
 
-  Error multientry_run(std::size_t method, const std::vector<TensorRef>& arguments) {
-    std::vector<EValue> outputs;
-    return multientry_report(multientry_caller_->call(method, arguments, outputs));
+  Outputs multientry_call(std::size_t method, std::initializer_list<TensorRef> arguments,
+                          const Memory* into = nullptr) {
+    const Error error = multientry_report(multientry_caller_->call(method, arguments.begin(), into));
+    return {error, multientry_caller_->outputs(method)};
   }
 
-  // `Fields` are those of `Returned`, if it is a struct.
-  template <typename Returned, typename... Fields>
-  Result<Returned> multientry_call(std::size_t method, const std::vector<TensorRef>& arguments) {
-    std::vector<EValue> outputs;
-    const Error error = multientry_report(multientry_caller_->call(method, arguments, outputs));
-    if (error != Error::Ok) return error;
-    EValue* next = outputs.data();
-    if constexpr (sizeof...(Fields) == 0) {
-      return take(As<Returned>{}, next);
-    } else {
-      return Returned{take(As<Fields>{}, next)...};
-    }
+  // Why this thread's latest `load` failed.
+  static std::string& multientry_load_error() {
+    thread_local std::string text;
+    return text;
+  }
+
+  Error multientry_report(Status status) {
+    if (status.ok()) return Error::Ok;
+    multientry_error_ = std::move(status.message);
+    ET_LOG(Error, "%s", multientry_error_.c_str());
+    return status.error;
   }
 
  private:
-  static Result<Generated> multientry_load(std::shared_ptr<Module> file, Checksum checksum) {
+  static Result<Generated> multientry_load(std::shared_ptr<File> file) {
     Generated loaded;
     Session& session = loaded;
-    Status status = open_program(file, checksum);
+    Status status = file->open();
     if (status.ok()) status = session.multientry_open(std::move(file));
-    if (!status.ok()) return session.multientry_report(std::move(status));
-    if (const Error error = session.reset_state(); error != Error::Ok) return error;
-    const auto ready = session.template multientry_call<bool>(1, {});
-    if (!ready.ok()) return ready.error();
-    if (*ready) return Result<Generated>(std::move(loaded));
-    return session.multientry_report(
-        {Error::InvalidState, "The file's methods do not share their state. Export it again."});
+    Error error = session.multientry_report(std::move(status));
+    if (error == Error::Ok) error = session.reset_state();
+    if (error == Error::Ok) {
+      const Outputs ready = session.multientry_call(1, {});
+      if (ready.error == Error::Ok && ready.flag(0)) return Result<Generated>(std::move(loaded));
+      error = session.multientry_report(
+          {Error::InvalidState, "The file's methods do not share their state. Export it again."});
+    }
+    multientry_load_error() = session.last_error();
+    return error;
   }
 
-  Status multientry_open(std::shared_ptr<Module> file) {
+  Status multientry_open(std::shared_ptr<File> file) {
     auto runtime = std::make_shared<Runtime>(std::move(file));
     const Status status = runtime->load(Generated::multientry_interface());
     return status.ok() ? multientry_attach(runtime) : status;
@@ -142,13 +145,6 @@ class Session {
   Status multientry_attach(const std::shared_ptr<Runtime>& runtime) {
     multientry_caller_ = std::make_unique<Caller>(Generated::multientry_interface(), runtime);
     return multientry_caller_->state().place(*runtime);
-  }
-
-  Error multientry_report(Status status) {
-    if (status.ok()) return Error::Ok;
-    multientry_error_ = std::move(status.message);
-    ET_LOG(Error, "%s", multientry_error_.c_str());
-    return status.error;
   }
 
   std::unique_ptr<Caller> multientry_caller_;

@@ -86,12 +86,13 @@ class SnapshotReader {
     Integers shape;
     std::int64_t elements = 1;
     for (const Json& size : entry["shape"].items) {
-      const std::int64_t length = shape.emplace_back(size.count());
-      if (length < 0 || length > INT32_MAX) return damaged();
+      const std::int64_t length = size.count();
+      if (length < 0 || length > INT32_MAX || shape.size() >= 16u + paired) return damaged();
+      shape.push_back(length);
       elements *= std::max<std::int64_t>(length, 1);
-      if (elements > UINT32_MAX || shape.size() > 16u + paired) return damaged();
+      if (elements > UINT32_MAX) return damaged();
     }
-    if (paired && (shape.empty() || shape.back() != 2)) return damaged();
+    if (paired && (shape.size() == 0 || shape[shape.size() - 1] != 2)) return damaged();
     if (paired) shape.pop_back();
     const std::int64_t begin = entry["data_offsets"].at(0).count();
     const std::int64_t end = entry["data_offsets"].at(1).count();
@@ -165,6 +166,7 @@ inline Status write_atomically(const std::string& path, const std::vector<std::s
 
 inline Status write_snapshot(const std::string& path, const State& state,
                              const std::string& weights) {
+  if (!state.is_whole()) return half_written();
   auto views = state.views();
   // With the widest elements first, every tensor in the file is aligned.
   std::stable_sort(views.begin(), views.end(), [](const auto& first, const auto& second) {

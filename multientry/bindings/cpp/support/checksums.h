@@ -54,6 +54,7 @@ class Source {
 
   bool read(std::int64_t offset, void* target, std::int64_t count) {
     if (offset < 0 || count < 0 || count > size_ - offset) return false;
+    file_.clear();
     if (loader_ == nullptr) return !!file_.seekg(offset).read(static_cast<char*>(target), count);
     using Segment = executorch::runtime::DataLoader::SegmentInfo;
     const auto piece = loader_->load(static_cast<std::size_t>(offset),
@@ -84,7 +85,7 @@ class Source {
 enum class Checksum { matches, differs, absent };
 
 // Since format version 2, a program ends with these 12 letters and the CRC of all that precedes it.
-inline Checksum check_program(Source source) {
+inline Checksum check_program(Source& source) {
   struct {
     char magic[12];
     std::uint32_t crc;

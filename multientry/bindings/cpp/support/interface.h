@@ -1,6 +1,7 @@
 // What the header knows of the file, and the checks that follow from it.
 
 // A dynamic size is `scale * d + shift`, for one `d` that all sizes of its `dimension` share.
+// Dimensions are numbered in the order in which a method's inputs first have them.
 struct Size {
   std::int64_t minimum;
   std::int64_t maximum;
@@ -22,6 +23,8 @@ struct Method {
   std::vector<Input> inputs;
   // With caller state, the blocks that follow the inputs.
   std::vector<std::size_t> blocks;
+  // The most bytes that each tensor among the results can have.
+  std::vector<std::size_t> results;
 };
 
 struct Block {
@@ -46,28 +49,28 @@ struct Interface {
   // The first two are reset_state and multientry_ready.
   std::vector<Method> methods;
   // The numbers that the buffer multientry_form may hold.
-  Integers forms;
+  std::vector<std::int64_t> forms;
 };
 
 // `dimensions` holds the dynamic dimensions that earlier arguments settled.
-inline bool fits(const Input& input, const View& given, std::map<int, std::int64_t>& dimensions) {
+inline bool fits(const Input& input, const View& given, std::vector<std::int64_t>& dimensions) {
   if (given.dtype != input.dtype || given.shape.size() != input.shape.size()) return false;
   for (std::size_t dim = 0; dim < input.shape.size(); ++dim) {
     const Size& size = input.shape[dim];
     const std::int64_t length = given.shape[dim];
     if (length < size.minimum || length > size.maximum) return false;
     if (size.dimension < 0) continue;
-    const std::int64_t value = (length - size.shift) / size.scale;
-    const std::int64_t settled = dimensions.emplace(size.dimension, value).first->second;
-    if (settled * size.scale + size.shift != length) return false;
+    const auto dimension = static_cast<std::size_t>(size.dimension);
+    if (dimension == dimensions.size()) dimensions.push_back((length - size.shift) / size.scale);
+    if (dimensions[dimension] * size.scale + size.shift != length) return false;
   }
   return true;
 }
 
-// Why the method cannot take these arguments, or nothing. The runtime itself checks no minimum,
-// and no tie between two sizes.
-inline std::string objection(const Method& method, const std::vector<View>& arguments) {
-  std::map<int, std::int64_t> dimensions;
+// Why the method cannot take these arguments, or nothing.
+inline std::string objection(const Method& method, const std::vector<View>& arguments,
+                             std::vector<std::int64_t>& dimensions) {
+  dimensions.clear();
   for (std::size_t index = 0; index < arguments.size(); ++index) {
     const Input& input = method.inputs[index];
     const View& given = arguments[index];
@@ -75,6 +78,10 @@ inline std::string objection(const Method& method, const std::vector<View>& argu
       return std::string(method.name) + " got " + describe(given.dtype, given.shape) + " for " +
              input.name + ". Pass " + input.shown + ".";
     }
+  }
+  for (std::size_t index = 0; index < arguments.size(); ++index) {
+    const Input& input = method.inputs[index];
+    const View& given = arguments[index];
     for (std::size_t other = 0; input.mutated && other < arguments.size(); ++other) {
       if (other == index ? given.overlaps_itself() : given.overlaps(arguments[other])) {
         return std::string(method.name) + " writes to " + input.name +

@@ -6,7 +6,40 @@ using executorch::runtime::Error;
 using executorch::runtime::EValue;
 using executorch::runtime::Result;
 
-using Integers = std::vector<std::int64_t>;
+// Sizes or strides, without the heap. It has room for one more than the highest rank, so a list
+// that was cut short never equals a true shape.
+class Integers {
+ public:
+  static constexpr std::size_t capacity = 17;
+
+  Integers() = default;
+  explicit Integers(std::size_t count) : size_((std::min)(count, capacity)) {}
+  Integers(std::initializer_list<std::int64_t> items) : Integers(items.begin(), items.end()) {}
+  template <typename Number>
+  Integers(const Number* first, const Number* end) {
+    while (first != end) push_back(*first++);
+  }
+
+  std::size_t size() const { return size_; }
+  const std::int64_t* begin() const { return items_; }
+  const std::int64_t* end() const { return items_ + size_; }
+  std::int64_t operator[](std::size_t index) const { return items_[index]; }
+  std::int64_t& operator[](std::size_t index) { return items_[index]; }
+  void push_back(std::int64_t item) {
+    if (size_ < capacity) items_[size_++] = item;
+  }
+  void pop_back() { --size_; }
+
+  bool operator==(const Integers& other) const {
+    return std::equal(begin(), end(), other.begin(), other.end());
+  }
+  bool operator!=(const Integers& other) const { return !(*this == other); }
+
+ private:
+  std::int64_t items_[capacity] = {};
+  std::size_t size_ = 0;
+};
+
 using Bytes = std::shared_ptr<std::uint8_t>;
 
 // Zeroed memory, or null. XNNPACK may read 16 bytes past the end of a tensor.
@@ -84,32 +117,42 @@ struct View {
 
   // Whether two elements may lie at one address, as those of an expanded tensor do.
   bool overlaps_itself() const {
-    std::multimap<std::int64_t, std::int64_t> lengths;
     for (std::size_t dim = 0; dim < shape.size(); ++dim) {
-      if (shape[dim] > 1) lengths.emplace(std::abs(strides[dim]), shape[dim]);
-    }
-    std::int64_t reach = 0;
-    for (const auto& [stride, length] : lengths) {
-      if (stride <= reach) return !empty();
-      reach += stride * (length - 1);
+      // How far the dimensions with no longer stride reach.
+      std::int64_t reach = 0;
+      for (std::size_t other = 0; other < shape.size(); ++other) {
+        const std::int64_t stride = std::abs(strides[other]);
+        if (other != dim && stride <= std::abs(strides[dim])) reach += stride * (shape[other] - 1);
+      }
+      if (shape[dim] > 1 && std::abs(strides[dim]) <= reach) return !empty();
     }
     return false;
   }
 };
 
+inline View dense_view(void* data, ScalarType dtype, const Integers& shape) {
+  View view{static_cast<std::uint8_t*>(data), dtype, shape, Integers(shape.size())};
+  // The shape may be a caller's, and not yet checked.
+  std::uint64_t run = 1;
+  for (std::size_t dim = shape.size(); dim-- > 0; run *= static_cast<std::uint64_t>(shape[dim])) {
+    view.strides[dim] = static_cast<std::int64_t>(run);
+  }
+  return view;
+}
+
 inline View view_of(const Tensor& tensor) {
   View view{static_cast<std::uint8_t*>(tensor.mutable_data_ptr()), tensor.scalar_type(),
             Integers(tensor.sizes().begin(), tensor.sizes().end()), {}};
   if (tensor.strides().data() != nullptr) {
-    view.strides.assign(tensor.strides().begin(), tensor.strides().end());
+    view.strides = Integers(tensor.strides().begin(), tensor.strides().end());
     return view;
   }
   // A TensorImpl that was built by hand may have a dim order alone, or neither.
   const auto* order = tensor.dim_order().data();
-  view.strides.resize(view.shape.size());
+  view.strides = Integers(view.shape.size());
   std::int64_t run = 1;
   for (std::size_t place = view.shape.size(); place-- > 0;) {
-    const std::size_t dim = order != nullptr ? order[place] : place;
+    const std::size_t dim = order != nullptr ? order[place] % Integers::capacity : place;
     view.strides[dim] = run;
     run *= view.shape[dim];
   }
@@ -153,30 +196,4 @@ inline std::string describe(ScalarType dtype, const Integers& shape) {
     text += (dim == 0 ? "" : ", ") + std::to_string(shape[dim]);
   }
   return text + "]";
-}
-
-// A Tensor or a TensorPtr, borrowed for one call.
-class TensorRef {
- public:
-  TensorRef(const Tensor& tensor) : tensor_(&tensor) {}
-  TensorRef(const TensorPtr& tensor) : tensor_(tensor.get()) {}
-
-  // Null if there is no tensor, or if it has elements and no memory.
-  const Tensor* get() const {
-    const bool usable = tensor_ != nullptr && tensor_->unsafeGetTensorImpl() != nullptr &&
-                        (tensor_->const_data_ptr() != nullptr || tensor_->numel() == 0);
-    return usable ? tensor_ : nullptr;
-  }
-
- private:
-  const Tensor* tensor_;
-};
-
-// A Python number travels as a tensor with no dimensions.
-template <ScalarType Type, typename Number>
-TensorPtr number(Number value) {
-  using Stored = typename executorch::runtime::ScalarTypeToCppType<Type>::type;
-  TensorPtr tensor = zeros(Type, {});
-  if (tensor) *tensor->template mutable_data_ptr<Stored>() = static_cast<Stored>(value);
-  return tensor;
 }
