@@ -16,7 +16,7 @@ OLDEST = torch==2.13.0 executorch==1.5.1
 cpu_torch = { UV_HTTP_RETRIES=1 $(INSTALL) --quiet --torch-backend cpu $(firstword $(1)) || \
 	$(PY) -m pip install --quiet --no-deps --no-compile $(firstword $(1))+cpu; } 2>/dev/null
 
-.PHONY: demo test test-oldest test-aarch64 sweep programs lint bench clean
+.PHONY: demo test test-oldest test-aarch64 sweep speed-sweep programs lint bench clean
 .PRECIOUS: .venv/with-%
 
 demo: .venv/installed
@@ -34,6 +34,10 @@ test-aarch64: .venv/with-test build/aarch64/executorch
 
 sweep: .venv/with-test
 	$(BIN)/python tests/support/sweep.py --table docs/operators.md
+	$(BIN)/python tests/support/sweep.py --as-large --modes fixed extreme dynamic
+
+speed-sweep: .venv/installed
+	$(BIN)/python -m benchmarks.operators
 
 # For other seeds or counts: make programs PROGRAMS="--count 3000 --loops"
 programs: .venv/with-test

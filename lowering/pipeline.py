@@ -5,10 +5,11 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from attrs import evolve, frozen
+from attrs import Factory, evolve, frozen
 
 from multientry.lowering.audit import audit
 from multientry.lowering.backends import partition
+from multientry.lowering.backends.estimates import slow_kernel
 from multientry.lowering.capture.assembly.entries import entries
 from multientry.lowering.capture.assembly.join import Entry
 from multientry.lowering.capture.model.attributes import Attributes, borrowed
@@ -49,6 +50,7 @@ from multientry.lowering.passes.quantize.weights import Weight
 from multientry.lowering.passes.scalars import lower_numbers
 from multientry.lowering.passes.schedule import schedule
 from multientry.state.errors import Error
+from multientry.state.lines import MethodLines, pack_lines
 from multientry.state.manifest import FORMAT_VERSION, Manifest, Method
 
 Progress = Callable[[str, str], None]
@@ -65,6 +67,7 @@ class _Shared:
     segments: Segments
     report: Progress
     for_runners: frozenset[str]
+    lines: dict[str, MethodLines] = Factory(dict)
 
 
 def lower(
@@ -105,7 +108,7 @@ def lower(
             weights.annotated(packed.report),
             captured.python,
         )
-    parts = assemble([code for _, code in lowered], manifest, packed)
+    parts = assemble([code for _, code in lowered], manifest, packed, pack_lines(shared.lines))
     report("audit", "")
     if findings := audit(parts[0]):
         raise Error(
@@ -169,7 +172,8 @@ def _lower_method(entry: Entry, shared: _Shared) -> tuple[Method, Any]:
     blocks = {layout.values[number]: layout.blocks[number] for number in numbers}
     state_bytes = layout.nbytes if is_shared and blocks else 0
     source = MethodSource(placed, entry.signature, blocks, marker, name not in shared.for_runners)
-    code, checks = emit_method(source, scratch, state_bytes, shared.segments)
+    code, checks, shared.lines[name] = emit_method(source, scratch, state_bytes, shared.segments)
+    slow = slow_kernel(function) if shared.options.backend == "xnnpack" else None
     method = Method(
         name,
         entry.role,
@@ -179,6 +183,6 @@ def _lower_method(entry: Entry, shared: _Shared) -> tuple[Method, Any]:
         tuple(buffer.name for buffer in layout.buffers if layout.values[buffer.block] in written),
         numbers,
         checks,
-        costs.cost(placed, state, scratch.nbytes),
+        evolve(costs.cost(placed, state, scratch.nbytes), slow=slow),
     )
     return method, code

@@ -8,16 +8,18 @@ from multientry.state.errors import Error
 if TYPE_CHECKING:
     from multientry import recipes
     from multientry.builder import Builder
+    from multientry.profiling import profile
     from multientry.sessions.methods import set_num_threads
     from multientry.sessions.session import load
     from multientry.verification import verify
 
-__all__ = ["Builder", "Error", "load", "recipes", "set_num_threads", "verify"]
+__all__ = ["Builder", "Error", "load", "profile", "recipes", "set_num_threads", "verify"]
 
 # A process that only loads a file never needs the exporter, nor `multientry --help` PyTorch.
 _LAZY = {
     "Builder": "multientry.builder",
     "load": "multientry.sessions.session",
+    "profile": "multientry.profiling",
     "set_num_threads": "multientry.sessions.methods",
     "verify": "multientry.verification",
 }

@@ -1,6 +1,7 @@
 """Declaring a program."""
 
 import inspect
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any, Literal, TypeVar, overload
@@ -23,6 +24,7 @@ from multientry.lowering.capture.model.script.modules import entry_point
 from multientry.lowering.capture.model.trees import map_leaves
 from multientry.lowering.ir.options import Options
 from multientry.lowering.pipeline import lower
+from multientry.notes import Note
 from multientry.program import Program
 from multientry.progress import progress
 from multientry.state import limits
@@ -175,6 +177,9 @@ class Builder:
             if verify:
                 report("verify", "")
                 self_check.check(program)
+        for name, cost in program.costs.items():
+            if cost.slow:
+                warnings.warn(cost.slow.note(name), Note, stacklevel=2)
         return program
 
     def _add(self, entry: EntryPoint) -> None:

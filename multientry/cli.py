@@ -205,6 +205,34 @@ def inspect(
 
 
 @app.command()
+def profile(
+    program: Program,
+    method: Annotated[
+        str | None, Argument(metavar="[METHOD]", help="The method to run. By default, each.")
+    ] = None,
+    trace: Annotated[Path | None, Option(help="Also write this JSON file, for Perfetto.")] = None,
+    threads: Annotated[int | None, Option(min=1, help="By default, the runtime's choice.")] = None,
+) -> None:
+    """Run a method, and show its time by line of source and by operator."""
+    if trace is not None:
+        _check_output(trace, source=program)
+    from multientry.profiling.command import profiles
+    from multientry.profiling.report import save_trace
+    from multientry.sessions.methods import set_num_threads
+
+    if threads is not None:
+        set_num_threads(threads)
+    outcomes = list(profiles(program, method))
+    done = [outcome for outcome in outcomes if not isinstance(outcome, Error)]
+    if not done and isinstance(outcomes[0], Error):
+        raise outcomes[0]
+    _say("\n\n".join(map(str, outcomes)))
+    if trace is not None:
+        save_trace(done, trace)
+        _say(f"\nWrote {trace}, which ui.perfetto.dev opens.")
+
+
+@app.command()
 def header(
     program: Program,
     output: Annotated[Path, Option("--output", "-o", help="The header to write.")],

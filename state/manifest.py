@@ -24,6 +24,8 @@ RESET_STATE = "reset_state"
 MANIFEST = "multientry_manifest"
 # Returns `Manifest.interface()`, as a string.
 INTERFACE = "multientry_interface"
+# Returns the table of lines, as a string that `state/lines.py` packs.
+LINES = "multientry_lines"
 # Returns true if the state that it sees was reset, and no failed call has left it half written.
 READY = "multientry_ready"
 # After a failed call of a method with checks, returns the number, from 1, of the check that

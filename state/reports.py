@@ -4,6 +4,8 @@ from typing import Literal
 
 from attrs import frozen
 
+from multientry.state.advice import advice_for
+
 FOR_KERNELS = "constant segment"
 # The constants that go with a quantised weight have its name, and then one of these.
 SCALES, INPUT_SCALES, OFFSETS = " scales", " input scales", " offsets"
@@ -20,6 +22,22 @@ class Copy:
 
 
 @frozen
+class SlowKernel:
+    """The costliest of the kernels that go element by element, with the share of time of all."""
+
+    kernel: str
+    line: str
+    share: float
+
+    def note(self, method: str) -> str:
+        place = f" at {self.line}" if self.line else ""
+        return (
+            f"{method} spends an estimated {self.share:.0%} of its time in slow kernels, above all "
+            f"{self.kernel}{place}\n{advice_for(self.kernel)} `multientry profile` measures it."
+        )
+
+
+@frozen
 class Cost:
     """Upper bounds for one call, in bytes, and how many operators delegates and kernels run."""
 
@@ -29,6 +47,7 @@ class Cost:
     delegated_operators: int = 0
     kernel_operators: int = 0
     copies: tuple[Copy, ...] = ()
+    slow: SlowKernel | None = None
 
 
 @frozen

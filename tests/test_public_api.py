@@ -17,6 +17,7 @@ PROMISED = {
         "Builder": "(model=None, *, max_length=None, seed=None)",
         "Error": None,
         "load": "(path)",
+        "profile": "(session, method, /, *args, **kwargs)",
         "recipes": None,
         "set_num_threads": "(count)",
         "verify": (

@@ -3,6 +3,7 @@
 from multientry.lowering.backends.groups import delegate_groups
 from multientry.lowering.backends.xnnpack import Xnnpack, outgrows_cpu_cache
 from multientry.lowering.backends.xnnpack.fusions import fuse
+from multientry.lowering.backends.xnnpack.rewrites import rewrite_slow_kernels
 from multientry.lowering.ir.graph import Function
 from multientry.lowering.ir.options import Options
 
@@ -12,7 +13,7 @@ def partition(function: Function, options: Options) -> Function:
         return function
     if options.backend == "xnnpack":
         backend = Xnnpack(function.ranges, outgrows_cpu_cache(function))
-        return delegate_groups(fuse(function), backend)
+        return delegate_groups(rewrite_slow_kernels(fuse(function), backend.takes), backend)
     # ExecuTorch's lowering takes seconds to import.
     from multientry.lowering.backends.partitioners import Partitioners
 

@@ -6,10 +6,10 @@ from typing import Any, Protocol
 
 from attrs import evolve
 
+from multientry.lowering.ir import tuning
 from multientry.lowering.ir.graph import Body, Function, Node, Op, Value, operands, pruned
 from multientry.lowering.ir.preferred_buffers import PreferredBuffers
-
-_LARGE = 4096
+from multientry.lowering.ir.sizes import Ranges, equal
 
 
 class TooLarge(Exception):
@@ -17,6 +17,9 @@ class TooLarge(Exception):
 
 
 class Backend(Protocol):
+    @property
+    def ranges(self) -> Ranges: ...
+
     def takes(self, node: Node) -> bool: ...
 
     def compile(self, nodes: Sequence[Node], outputs: Sequence[Value]) -> Sequence[Node]:
@@ -29,17 +32,21 @@ def delegate_groups(function: Function, backend: Backend) -> Function:
     )
 
 
-def is_large_transpose(node: Node) -> bool:
+def is_large_transpose(node: Node, ranges: Ranges) -> bool:
     """A delegate does this several times as fast as the kernel, which goes element by element."""
     if node.op is not Op.TAKE or node.args[0].data is not None:
         return False
     count = node.result.numel
-    return isinstance(count, int) and count == node.args[0].numel and count >= _LARGE
+    is_large = ranges.upper(count) >= tuning.FEWEST_TO_REARRANGE
+    return bool(is_large) and equal(count, node.args[0].numel)
 
 
 def _delegated(block: Body, backend: Backend, preferred: PreferredBuffers) -> Body:
     nodes = [
-        evolve(n, blocks=tuple(_delegated(b, backend, preferred) for b in n.blocks))
+        # A fallback seldom runs, and would cost a delegate's memory and time to load.
+        n
+        if n.is_fallback
+        else evolve(n, blocks=tuple(_delegated(b, backend, preferred) for b in n.blocks))
         for n in block.nodes
     ]
     reads = Counter(operand for node in nodes for operand in node.reads())
@@ -60,7 +67,9 @@ def _delegated(block: Body, backend: Backend, preferred: PreferredBuffers) -> Bo
     for node in nodes:
         needs = node.reads()
         # Outside a group a view is free, and a slice reads only its own elements.
-        is_light = node.op is Op.VIEW or (node.op is Op.TAKE and not is_large_transpose(node))
+        is_light = node.op is Op.VIEW or (
+            node.op is Op.TAKE and not is_large_transpose(node, backend.ranges)
+        )
         is_cheaper_outside = is_light and node.args[0] not in grouped
         if (
             not is_cheaper_outside

@@ -23,7 +23,7 @@ from multientry.lowering.ir.graph import (
     operands,
     values,
 )
-from multientry.lowering.ir.sizes import Shape, plain
+from multientry.lowering.ir.sizes import Ranges, Shape, plain
 from multientry.lowering.ir.strides import as_slice
 from multientry.lowering.ir.writer import constant
 from multientry.lowering.upstream.kernels import has_kernel, positional
@@ -36,6 +36,10 @@ aten = torch.ops.aten
 class Partitioners:
     function: Function
     partitioners: list[Any]
+
+    @property
+    def ranges(self) -> Ranges:
+        return self.function.ranges
 
     def takes(self, node: Node) -> bool:
         """Floating-point work whose dynamic sizes torch.export can be told about."""

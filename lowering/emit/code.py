@@ -8,6 +8,8 @@ from typing import Any
 
 from executorch.exir import schema
 
+from multientry.state.lines import DelegatedStep
+
 
 class Code:
     """Instructions name values by their index in `values`."""
@@ -16,6 +18,11 @@ class Code:
         self.values: list[schema.EValue] = []
         self.instructions: list[schema.Instruction] = []
         self.delegates: list[schema.BackendDelegate] = []
+        # For the table of lines: the user's line now, and that of each instruction so far.
+        self.line = ""
+        self.lines: list[str] = []
+        self.steps: dict[int, tuple[DelegatedStep, ...]] = {}
+        self.fallbacks: list[tuple[int, int]] = []
         self._operators: dict[str, int] = {}
         self._literals: dict[str, int] = {}
 
@@ -37,6 +44,7 @@ class Code:
         return self.values[index].val
 
     def instruct(self, instruction: Any) -> None:
+        self.lines.append(self.line)
         self.instructions.append(schema.Instruction(instruction))
 
     def call(self, operator: str, *args: int) -> None:

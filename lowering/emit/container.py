@@ -16,13 +16,13 @@ from multientry.lowering.upstream.serialization import (
 )
 from multientry.state.checksums import TRAILER_BYTES, trailer
 from multientry.state.layout import ALIGNMENT, aligned
-from multientry.state.manifest import FAILED_CHECK, INTERFACE, MANIFEST, Manifest
+from multientry.state.manifest import FAILED_CHECK, INTERFACE, LINES, MANIFEST, Manifest
 
 _SEGMENTS_START_AT = 128
 
 
 def assemble(
-    methods: list[schema.ExecutionPlan], manifest: Manifest, packed: Packed
+    methods: list[schema.ExecutionPlan], manifest: Manifest, packed: Packed, lines: str
 ) -> tuple[bytes, ...]:
     """The file in parts. The first holds the methods, then come the segments and the checksum.
 
@@ -32,6 +32,7 @@ def assemble(
     about = [
         _returning(MANIFEST, schema.String(manifest.to_json()), []),
         _returning(INTERFACE, schema.String(manifest.interface()), []),
+        _returning(LINES, schema.String(lines), []),
         _returning(FAILED_CHECK, failed_check(), [ALIGNMENT]),
     ]
     plans = {plan.name: plan for plan in (*methods, *about)}

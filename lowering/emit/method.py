@@ -22,6 +22,7 @@ from multientry.lowering.upstream.kernels import by_name, out_variant, takes
 from multientry.lowering.upstream.operators import schema_of
 from multientry.state import layout
 from multientry.state.errors import Refusal
+from multientry.state.lines import MethodLines
 from multientry.state.manifest import Check
 from multientry.state.signature import Signature
 
@@ -49,7 +50,7 @@ class MethodSource:
 
 def emit_method(
     source: MethodSource, plan: Plan, state_bytes: int, segments: Segments
-) -> tuple[schema.ExecutionPlan, tuple[Check, ...]]:
+) -> tuple[schema.ExecutionPlan, tuple[Check, ...], MethodLines]:
     """The blocks that the caller lends follow the method's own inputs."""
     placed, code = source.placed, Code()
     emitter = Emitter(code, source, plan, segments)
@@ -57,7 +58,8 @@ def emit_method(
     indices = [emitter.tensors.index(tensor) for tensor in (*inputs, *source.blocks)]
     outputs = emitter.run()
     method = code.finish(placed.name, indices[: len(inputs)], outputs, arenas(plan, state_bytes))
-    return method, tuple(emitter.checks)
+    lines = MethodLines(tuple(code.lines), code.steps, tuple(code.fallbacks))
+    return method, tuple(emitter.checks), lines
 
 
 def arenas(plan: Plan, state_bytes: int) -> list[int]:
@@ -93,6 +95,7 @@ class Emitter:
         return results
 
     def node(self, node: Node) -> None:
+        self.code.line = node.line or self.code.line
         try:
             self._node(node)
         except Refusal as refusal:
@@ -128,7 +131,11 @@ class Emitter:
         elif op is Op.COND:
             first, second = node.blocks
             flag = self.operand(node.args[0])
+            start = len(code.instructions) + 1
             code.branch(flag, lambda: self._block(first), lambda: self._block(second))
+            if node.is_fallback:
+                end = code.instructions[start - 1].instr_args.destination_instruction
+                code.fallbacks.append((start, end))
         elif op is Op.LOOP:
             with code.loop(self.operand(node.args[0])):
                 self._block(node.blocks[0])
@@ -174,6 +181,7 @@ class Emitter:
             schema.BackendDelegate(delegate.backend, blob, list(delegate.options))
         )
         args = list(map(self.operand, tensors))
+        self.code.steps[len(self.code.instructions)] = delegate.steps
         self.code.instruct(schema.DelegateCall(len(self.code.delegates) - 1, args))
 
     def _kernel(

@@ -16,6 +16,7 @@ import torch
 from attrs import evolve, field, frozen
 
 from multientry.lowering.ir.sizes import Number, Ranges, Shape, symbols_in
+from multientry.state.lines import DelegatedStep
 from multientry.state.manifest import Check
 
 
@@ -63,6 +64,7 @@ class Node:
 
     The first results are the next versions of the arguments that `overwrites` numbers.
     A node with a `check` exists to fail on bad input. `turns` bounds a loop's, where that is known.
+    A branch that `is_fallback` takes its first block only for unusual values.
     """
 
     op: Any
@@ -73,6 +75,7 @@ class Node:
     overwrites: tuple[int, ...] = ()
     check: Check | None = None
     turns: int = 1
+    is_fallback: bool = False
 
     @property
     def result(self) -> Any:
@@ -131,6 +134,7 @@ class Delegate:
     weights: Mapping[str, Value]
     shareable: tuple[frozenset[int], ...]
     options: tuple[Any, ...] = ()
+    steps: tuple[DelegatedStep, ...] = ()
 
 
 def operands(arg: Any) -> Iterator[Any]:

@@ -113,6 +113,33 @@ def as_slice(numel: Number, sizes: Shape, strides: Shape, offset: Number) -> Sli
     return Slice(whole, starts, tuple(kept), back)
 
 
+def as_box(
+    shape: Shape, sizes: Shape, strides: Shape, offset: Number
+) -> tuple[list[int], Shape] | None:
+    """A view as a slice along each dimension of a tensor: the starts, and the sizes."""
+    steps = dense_strides(shape)
+    starts = split_offset(offset, steps)
+    kept: list[Number] = [1] * len(shape)
+    for size, stride in zip(sizes, strides, strict=True):
+        dim = next((d for d, step in enumerate(steps) if step == stride and shape[d] != 1), None)
+        if dim is None:
+            return None
+        # An axis that covers a whole dimension may go on into those before it.
+        while dim and (rest := quotient(size, shape[dim])) is not None:
+            kept[dim], size, dim = shape[dim], rest, dim - 1
+        if size != 1:
+            kept[dim] = size
+    if starts is None or merged(zip(kept, steps, strict=True)) != list(
+        zip(sizes, strides, strict=True)
+    ):
+        return None
+    for start, size, whole in zip(starts, kept, shape, strict=True):
+        is_fixed = isinstance(size, int) and isinstance(whole, int) and start + size <= whole
+        if not is_fixed and (size != whole or start):
+            return None
+    return starts, tuple(kept)
+
+
 def split_offset(offset: Number, steps: Sequence[Number]) -> list[int] | None:
     """A fixed offset as a position along each of the dense strides `steps`."""
     if offset == 0:

@@ -12,12 +12,12 @@ from collections.abc import Sequence
 import torch
 from attrs import frozen
 
+from multientry.lowering.ir import tuning
 from multientry.lowering.ir.graph import Value
 from multientry.lowering.ir.sizes import Number, dense_strides, plain, shape_of
 from multientry.lowering.ir.writer import Writer
 
 aten = torch.ops.aten
-_MOST_SLICES = 16
 _SWAP = (0, 1, 3, 2, 4)
 
 
@@ -38,7 +38,7 @@ class Window:
 
     @property
     def is_sliced(self) -> bool:
-        return 1 in (self.stride, self.dilation) and len(self.offsets) <= _MOST_SLICES
+        return 1 in (self.stride, self.dilation) and len(self.offsets) <= tuning.MOST_SLICES
 
     @property
     def covered(self) -> Number:

@@ -47,6 +47,16 @@ class Writer:
         finally:
             self.nodes, self._memo = outer
 
+    @contextmanager
+    def trial(self) -> Iterator[list[Node]]:
+        """Collects nodes for the current block. To take them all back, empty the list."""
+        with self.block() as nodes:
+            yield nodes
+            written = self._memo.maps[0]
+        if nodes:
+            self.nodes += nodes
+            self._memo.update(written)
+
     def once(self, key: tuple[Any, ...], make: Callable[[], Any]) -> Any:
         """What `make` gave for this key earlier in an open block, or gives now."""
         key = hashable(key)
@@ -115,8 +125,13 @@ class Writer:
             return value
         return self.call(Op.VIEW, value, shape, dtype=value.dtype, shape=shape)
 
-    def take(self, value: Value, sizes: Shape, strides: Shape, offset: Number = 0) -> Value:
-        """A dense copy of a strided view of `value`'s elements."""
+    def take(
+        self, value: Value, sizes: Shape, strides: Shape, offset: Number = 0, apart: bool = False
+    ) -> Value:
+        """A dense copy of a strided view of `value`'s elements.
+
+        It is merged with the copy that made `value`, unless it is to stay `apart`.
+        """
         sizes, offset = shape_of(sizes), plain(offset)
         axes = merged(zip(sizes, shape_of(strides), strict=True))
         if 0 in sizes:
@@ -126,7 +141,7 @@ class Writer:
         source = self.unviewed(value)
         if fill := self.producer(source, aten.full.default):
             return self.full(sizes, fill.args[1], value.dtype)
-        if earlier := self.producer(source, Op.TAKE):
+        if not apart and (earlier := self.producer(source, Op.TAKE)):
             base, *inner, start = earlier.args
             if both := compose(axes, offset, list(zip(*inner, strict=True)), self.ranges):
                 pieces = [piece for axis in both[0] for piece in axis]

@@ -10,14 +10,13 @@ from collections.abc import Callable, Sequence
 import torch
 from attrs import evolve, frozen
 
+from multientry.lowering.ir import tuning
 from multientry.lowering.ir.evaluate import constant_cone
 from multientry.lowering.ir.graph import Body, Function, Node, Op, Value, pruned
 from multientry.lowering.ir.sizes import Number, equal, plain, quotient
 from multientry.lowering.ir.writer import Writer, rewrite
 
 aten = torch.ops.aten
-# A smaller matrix is quicker to copy than to branch to. Each expert adds code to the file.
-_SMALLEST_EXPERT, _MOST_EXPERTS = 1024, 1024
 
 
 @frozen(eq=False)
@@ -59,7 +58,7 @@ def _chosen(writer: Writer, operand: Value) -> _Chosen | None:
     if not (is_exact and table.is_static and math.prod(table.shape[:dim]) == 1):
         return None
     count, size = table.shape[dim], math.prod(table.shape[dim + 1 :])
-    is_worthwhile = 1 < count <= _MOST_EXPERTS and size >= _SMALLEST_EXPERT
+    is_worthwhile = 1 < count <= tuning.MOST_EXPERTS and size >= tuning.SMALLEST_EXPERT
     if not is_worthwhile or constant_cone(writer.producers, table) is None:
         return None
     return _Chosen(writer.view(table, (count, size)), index)

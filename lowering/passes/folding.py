@@ -7,13 +7,12 @@ import sympy
 import torch
 from attrs import evolve
 
+from multientry.lowering.ir import tuning
 from multientry.lowering.ir.evaluate import can_evaluate, evaluate
 from multientry.lowering.ir.graph import Function, Node, Op, Value, map_values, operands, pruned
 from multientry.lowering.ir.writer import Writer, constant, hashable, rewrite
 
 aten = torch.ops.aten
-# A result that is larger than its inputs is stored only up to this size.
-_LARGEST_GROWTH = 32 * 2**10
 
 
 def fold(function: Function, folded: dict[Any, list[Value] | None]) -> Function:
@@ -40,7 +39,7 @@ def _constant(writer: Writer, operand: Any) -> Value | None:
     fill = writer.producer(writer.unviewed(operand), aten.full.default)
     if fill is None or any(operands(fill.args)) or not operand.is_static:
         return operand if operand.data is not None else None
-    if writer.ranges.nbytes(operand) > _LARGEST_GROWTH:
+    if writer.ranges.nbytes(operand) > tuning.LARGEST_FOLDED_BYTES:
         return None
     return constant(torch.full(operand.shape, fill.args[1], dtype=operand.dtype))
 
@@ -51,7 +50,10 @@ def _is_worth_storing(writer: Writer, node: Node, inputs: list[Value]) -> bool:
     # A fill or a broadcast costs as little to run as to copy, and takes no room.
     if node.op in (aten.full.default, Op.VIEW, Op.TAKE):
         return bool(0 < made <= max(stored, 1))
-    return bool(made <= stored) or sum(map(writer.ranges.nbytes, node.results)) <= _LARGEST_GROWTH
+    return (
+        bool(made <= stored)
+        or sum(map(writer.ranges.nbytes, node.results)) <= tuning.LARGEST_FOLDED_BYTES
+    )
 
 
 def _results(node: Node, inputs: dict[Value, Any]) -> list[Value] | None:

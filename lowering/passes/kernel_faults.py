@@ -8,7 +8,9 @@ from attrs import evolve
 
 from multientry.lowering.ir.graph import Function, Node, Value
 from multientry.lowering.ir.precision import LONGEST_FLOAT_SUM
+from multientry.lowering.ir.sizes import plain
 from multientry.lowering.ir.writer import Writer, rewrite
+from multientry.lowering.upstream.kernels import by_name
 
 aten = torch.ops.aten
 
@@ -50,7 +52,27 @@ def _with_nan(writer: Writer, node: Node) -> Sequence[Value] | None:
     return [writer.pointwise(aten.where.self, has_nan, writer.scalar(math.nan, x.dtype), pool(x))]
 
 
+def _without_negative_zero(writer: Writer, node: Node) -> Sequence[Value] | None:
+    """The kernel leaves -0.0 as it is, so that `1 / x.abs()` would be -inf."""
+    if not node.result.dtype.is_floating_point:
+        return None
+    result = writer.node(node.op, node.args, [evolve(node.result)]).result
+    return [writer.pointwise(aten.add.Tensor, result, writer.scalar(0.0, result.dtype))]
+
+
+def _quiet_mean(writer: Writer, node: Node) -> Sequence[Value] | None:
+    """The kernel logs a line in every call that names a dtype."""
+    x, dims, _, dtype = by_name(node.op, node.args).values()
+    if dtype is None:
+        return None
+    total = writer.call(aten.sum.dim_IntList, *node.args, dtype=dtype, shape=node.result.shape)
+    count = writer.scalar(plain(math.prod(x.shape[dim] for dim in dims)), dtype)
+    return [writer.pointwise(aten.div.Tensor, total, count)]
+
+
 _CORRECTIONS = {
+    aten.mean.dim: _quiet_mean,
+    aten.abs.default: _without_negative_zero,
     aten._softmax.default: _renormalised,
     aten._log_softmax.default: _renormalised,
     aten.max_pool2d_with_indices.default: _with_nan,

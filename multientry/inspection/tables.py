@@ -51,6 +51,8 @@ def show_costs(costs: Mapping[str, Cost]) -> None:
     ]
     _table(console, ("method", "written", "copied", "scratch", "operators delegated"), rows)
     for name, cost in costs.items():
+        for line in cost.slow.note(name).split("\n") if cost.slow else ():
+            console.print(Padding.indent(_text(line, "yellow"), 2))
         for copy in cost.copies:
             line = f"{name} copies {bytes_text(copy.nbytes)} for {copy.buffer}: {copy.reason}"
             console.print(Padding.indent(_text(line, "yellow"), 2))

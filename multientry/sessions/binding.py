@@ -3,12 +3,13 @@
 import io
 import re
 import sys
+import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr
 from typing import Any
 
-import torch  # noqa: F401  The binding links against torch's libraries.
+import torch  # The binding links against torch's libraries.
 
 # On 1.5.1, `executorch.runtime` would import the whole exporter.
 from executorch.extension.pybindings import _C
@@ -41,11 +42,18 @@ def open_module(source: bytes | str) -> Any:
     return _C._load_for_executorch(source)
 
 
-def open_program(source: bytes | str) -> Any:
+def open_program(source: bytes | str, is_traced: bool = False) -> Any:
     """A program allocates one set of arenas, which all its methods share."""
     # On 1.5.1 the thread pool logs as it starts, which would otherwise be in some later call.
     thread_count()
-    return _load_program(source, **(_OPTIONS if _SINCE_1_6 else {}))
+    return _load_program(source, enable_etdump=is_traced, **(_OPTIONS if _SINCE_1_6 else {}))
+
+
+def take_events(program: Any) -> bytes:
+    """The ETDump of a traced program's calls since the last one was taken."""
+    with tempfile.NamedTemporaryFile() as file, captured_log():
+        program.write_etdump_result_to_file(file.name)
+        return file.read()
 
 
 def is_older_than(version: str) -> bool:
@@ -90,6 +98,10 @@ def captured_log() -> Iterator[io.StringIO]:
     """Collects what the runtime would print to `sys.stderr`."""
     with _REDIRECTING, redirect_stderr(_ThreadLog()) as log:
         yield log
+
+
+def map_tensors(function: Callable[[torch.Tensor], Any], tree: Any) -> Any:
+    return _pytree.tree_map_only(torch.Tensor, function, tree)
 
 
 def pytree_children(value: Any) -> list[Any] | None:

@@ -39,9 +39,9 @@ class Methods:
     `set_num_threads` empties `loaded` and `executors`. Loading them again leaves state as it is.
     """
 
-    def __init__(self, file: ProgramFile, manifest: Manifest) -> None:
-        self._file, self._manifest = file, manifest
-        self._program: Any = None
+    def __init__(self, file: ProgramFile, manifest: Manifest, is_traced: bool) -> None:
+        self._file, self._manifest, self._is_traced = file, manifest, is_traced
+        self.program: Any = None
         self.lock = threading.Lock()
         self.loaded: dict[str, Any] = {}
         self.executors: dict[str, _Execute] = {}
@@ -60,8 +60,8 @@ class Methods:
             names.append(FAILED_CHECK)
         with binding.captured_log() as log:
             try:
-                self._program = self._program or _open_program(file, manifest)
-                self.loaded = {name: self._program.load_method(name) for name in names}
+                self.program = self.program or _open_program(file, manifest, self._is_traced)
+                self.loaded = {name: self.program.load_method(name) for name in names}
             except MemoryError as error:
                 cause = f"{file.name} needs more memory than is free."
                 raise Error(cause, "Close other sessions, or export smaller state.") from error
@@ -98,8 +98,8 @@ def set_num_threads(count: int) -> None:
         binding.replace_thread_pool(int(count))
 
 
-def _open_program(file: ProgramFile, manifest: Manifest) -> Any:
-    program = binding.open_program(file.source)
+def _open_program(file: ProgramFile, manifest: Manifest, is_traced: bool) -> Any:
+    program = binding.open_program(file.source, is_traced)
     for method in manifest.methods:
         meta = program.method_meta(method.name)
         blocks = len(method.blocks) if manifest.state == "caller" else 0

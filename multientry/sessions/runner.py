@@ -26,12 +26,13 @@ class Runner:
     it serves any number, and each passes its own blocks to `calls`.
     """
 
-    def __init__(self, file: ProgramFile, manifest: Manifest) -> None:
+    def __init__(self, file: ProgramFile, manifest: Manifest, is_traced: bool = False) -> None:
         self.file, self.manifest = file, manifest
-        self._methods = Methods(file, manifest)
+        self._methods = Methods(file, manifest, is_traced)
         self.lock = self._methods.lock
         with self.lock:
             self._methods.load()
+        self.program = self._methods.program
         try:
             self.calls = {
                 m.name: _checked_call(m, manifest, self._methods) for m in manifest.methods

@@ -8,7 +8,7 @@ from quantizing import forward_of, loaded, relative_error, stored_bytes
 from torch import nn
 from torch.export import Dim
 
-from multientry.lowering.passes.quantize import convolutions
+from multientry.lowering.ir import tuning
 
 CONVOLUTIONS = {
     "plain": lambda: nn.Conv1d(32, 32, 5, padding=2),
@@ -47,7 +47,7 @@ def test_a_click_spoils_only_the_outputs_whose_window_holds_it(name, is_dynamic,
 
 @pytest.mark.parametrize("name", ["strided groups", "image"])
 def test_many_windows_go_in_pieces(name, tmp_path, monkeypatch):
-    monkeypatch.setattr(convolutions, "_MOST_ELEMENTS", 5000)
+    monkeypatch.setattr(tuning, "MOST_ROUNDED_WINDOW_ELEMENTS", 5000)
     layer = CONVOLUTIONS[name]()
     x = torch.randn(2, 32, 700, *[12] * (layer.weight.dim() - 3))
     program = forward_of(layer, x, ({2: Dim("n", min=8, max=700)},)).export(quantize="int8")

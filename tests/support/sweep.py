@@ -22,6 +22,8 @@ from sweep_comparison import is_among
 from sweep_samples import MODULES, OPERATORS
 from sweep_trials import MODES, Outcome, try_entry
 
+from multientry.lowering.ir import tuning
+
 CPU_SECONDS_PER_ENTRY = 120
 TABLE_START = "<!-- The rest of this page is written by `make sweep`. -->"
 
@@ -103,7 +105,13 @@ def main():
     parser.add_argument("--backend", choices=("xnnpack", "portable"), default="xnnpack")
     parser.add_argument("--table", type=Path, help="the page whose tables to rewrite")
     parser.add_argument("-v", "--verbose", action="store_true", help="also explain refusals")
+    parser.add_argument(
+        "--as-large", action="store_true", help="use the forms that only large tensors get"
+    )
     options = vars(parser.parse_args())
+    if options.pop("as_large"):
+        tuning.FEWEST_TO_REWRITE = tuning.FEWEST_TO_REARRANGE = tuning.SHORTEST_ROW_TO_LOOP = 1
+        tuning.FEWEST_TO_DELEGATE = tuning.FEWEST_ARITHMETIC_TO_DELEGATE = tuning.SHORTEST_ROW = 2
     patterns, page, is_verbose = (options.pop(key) for key in ("names", "table", "verbose"))
     names = [n for n in OPERATORS | MODULES if is_among(n, patterns)]
     if not names:

@@ -13,6 +13,7 @@ from multientry.lowering.backends.xnnpack.blobs import serialize
 from multientry.lowering.backends.xnnpack.rules import write
 from multientry.lowering.backends.xnnpack.static import CLAMPS
 from multientry.lowering.backends.xnnpack.subgraph import Subgraph, Unsupported
+from multientry.lowering.ir import tuning
 from multientry.lowering.ir.graph import Delegate, Function, Node, Op, Value, is_pointwise, values
 from multientry.lowering.ir.sizes import Ranges, equal
 
@@ -20,17 +21,15 @@ aten = torch.ops.aten
 _MOVES = (Op.VIEW, Op.TAKE, aten.cat.default, aten.constant_pad_nd.default)
 # The delegate refuses to load with more inputs and outputs than this.
 _MOST_ARGUMENTS = 4096
-# A kernel does one operator on fewer elements than this before a delegate has started.
-_FEWEST_ELEMENTS = 256
-# The kernels for arithmetic are vectorised.
-_FEWEST_FOR = dict.fromkeys((aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor), 1024)
-_CPU_CACHE_BYTES = 32 * 2**20
+_FEWEST_FOR = dict.fromkeys(
+    (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor), tuning.FEWEST_ARITHMETIC_TO_DELEGATE
+)
 
 
 def outgrows_cpu_cache(function: Function) -> bool:
     """Whether a method's arguments, weights and state are too large to stay there between calls."""
     read = values((*function.body.parameters, *function.body.captures()))
-    return sum(map(function.ranges.nbytes, read)) > _CPU_CACHE_BYTES
+    return sum(map(function.ranges.nbytes, read)) > tuning.CPU_CACHE_BYTES
 
 
 @frozen(eq=False)
@@ -46,23 +45,51 @@ class Xnnpack:
         return True
 
     def compile(self, nodes: Sequence[Node], outputs: Sequence[Value]) -> Sequence[Node]:
-        work = [node for node in nodes if node.op not in _MOVES or is_large_transpose(node)]
+        work = [
+            node for node in nodes if node.op not in _MOVES or is_large_transpose(node, self.ranges)
+        ]
         is_slight = len(work) == 1 and is_pointwise(work[0])
-        fewest = _FEWEST_FOR.get(work[0].op, _FEWEST_ELEMENTS) if is_slight else 0
+        fewest = _FEWEST_FOR.get(work[0].op, tuning.FEWEST_TO_DELEGATE) if is_slight else 0
         if not work or self.ranges.upper(work[0].result.numel) < fewest:
             return nodes
         reads = Counter(value for node in nodes for value in values(node.args))
         read_once = {value for value, count in reads.items() if count == 1} - {*outputs}
-        graph = Subgraph(self.ranges, read_once, self.reads_from_memory)
+        graph = Subgraph(self.ranges, read_once, self.reads_from_memory, is_final=True)
         for node in nodes:
             write(graph, node)
-        if len(graph.inputs) + len(outputs) > _MOST_ARGUMENTS:
+        results, views = _results(graph, outputs)
+        blob = serialize(graph, list(results.values()))
+        if len(blob.inputs) + len(outputs) > _MOST_ARGUMENTS:
             raise TooLarge
-        blob, weights = serialize(graph, outputs)
-        shareable = _shareable(nodes, graph.inputs, outputs)
+        sources = [graph.viewed.get(value, value) for value in blob.inputs]
+        shareable = _shareable(nodes, sources, outputs)
         operators = sum(node.op is not Op.VIEW for node in nodes)
-        delegate = Delegate("XnnpackBackend", blob, operators, weights, shareable)
-        return [Node(Op.DELEGATE, (delegate, tuple(graph.inputs)), tuple(outputs), work[-1].line)]
+        delegate = Delegate(
+            "XnnpackBackend", blob.data, operators, blob.weights, shareable, steps=blob.steps
+        )
+        call = Node(Op.DELEGATE, (delegate, tuple(blob.inputs)), tuple(results), work[-1].line)
+        before = [
+            _view(graph.viewed[value], value) for value in blob.inputs if value in graph.viewed
+        ]
+        return [*before, call, *views]
+
+
+def _view(source: Value, result: Value) -> Node:
+    return Node(Op.VIEW, (source, result.shape), (result,))
+
+
+def _results(graph: Subgraph, outputs: Sequence[Value]) -> tuple[dict[Value, int], list[Node]]:
+    """The delegate's results with their tensors, and the views that stand in for last reshapes."""
+    results, views = {}, []
+    for output in outputs:
+        number = graph.read(output) if output.dtype == torch.float32 else graph.plain[output]
+        source = graph.before_reshape(number)
+        if source != number and source in graph.makers and output.is_static:
+            made = Value(output.dtype, graph.shape(source))
+            views.append(_view(made, output))
+            output, number = made, source
+        results[output] = number
+    return results, views
 
 
 def _shareable(

@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-from collections.abc import Sequence
+import math
 
 from attrs import field, frozen
 from executorch.backends.xnnpack.serialization import xnnpack_graph_schema as xnn
@@ -10,20 +10,32 @@ from executorch.backends.xnnpack.serialization.xnnpack_graph_serialize import (
     serialize_xnnpack_binary,
 )
 
-from multientry.lowering.backends.xnnpack.subgraph import Subgraph
+from multientry.lowering.backends.xnnpack.subgraph import NO_VALUE, Subgraph
 from multientry.lowering.ir.constants import digest
 from multientry.lowering.ir.graph import Value
+from multientry.state.lines import DelegatedStep
 
 _IS_INPUT, _IS_OUTPUT = 1, 2
 
 
-def serialize(graph: Subgraph, outputs: Sequence[Value]) -> tuple[bytes, dict[str, Value]]:
-    """The delegate's blob, and the weights that it looks up."""
-    results = [graph.read(output) for output in outputs]
-    given = [graph.plain[value] for value in graph.inputs]
+@frozen(eq=False)
+class Blob:
+    """`inputs` are those that it reads, and `weights` those that it looks up, by key."""
+
+    data: bytes
+    inputs: list[Value]
+    weights: dict[str, Value]
+    steps: tuple[DelegatedStep, ...]
+
+
+def serialize(graph: Subgraph, results: list[int]) -> Blob:
+    """`results` are the numbers of the output tensors."""
     for place, number in enumerate(results):
-        if number in given + results[:place]:
+        if number not in graph.makers or number in results[:place]:
             results[place] = graph.add(xnn.XNNCopy, graph.shape(number), input_id=number)
+    made, needed = _needed_for(graph, results)
+    inputs = [value for value in graph.inputs if graph.plain[value] in needed]
+    given = [graph.plain[value] for value in inputs]
     for place, number in enumerate(given + results):
         graph.tensors[number].external_id = place
         graph.tensors[number].flags = _IS_INPUT if place < len(given) else _IS_OUTPUT
@@ -39,7 +51,7 @@ def serialize(graph: Subgraph, outputs: Sequence[Value]) -> tuple[bytes, dict[st
     ]
     whole = xnn.XNNGraph(
         version="0",
-        xnodes=_needed_for(graph, results),
+        xnodes=[graph.makers[number] for number in made],
         xvalues=list(map(xnn.XValue, tensors)),
         num_externs=len(given + results),
         input_ids=given,
@@ -50,7 +62,7 @@ def serialize(graph: Subgraph, outputs: Sequence[Value]) -> tuple[bytes, dict[st
     for place, (weight, use) in enumerate(graph.weights):
         key = hashlib.sha256(repr((digest(weight), weight.dtype, use)).encode()).hexdigest()
         blob, weights[key] = blob.replace(_stand_in(place).encode(), key.encode()), weight
-    return blob, weights
+    return Blob(blob, inputs, weights, tuple(_step(graph, number) for number in made))
 
 
 @frozen
@@ -70,12 +82,33 @@ def _stand_in(place: int) -> str:
     return f"weight {place}".ljust(64, ".")
 
 
-def _needed_for(graph: Subgraph, results: list[int]) -> list[xnn.XNode]:
-    """Merged reshapes leave nodes behind that nothing reads."""
-    needed, kept = set(results), []
+def _needed_for(graph: Subgraph, results: list[int]) -> tuple[list[int], set[int]]:
+    """The tensors that have to be made, in order, and all that are read.
+
+    Merged reshapes and transposes leave nodes behind that nothing reads.
+    """
+    needed, made = set(results), []
     for number, node in reversed(graph.makers.items()):
         if number in needed:
-            kept.append(node)
-            fields = vars(node.xnode_union).items()
-            needed.update(read for name, read in fields if name.startswith("input"))
-    return kept[::-1]
+            made.append(number)
+            needed.update(_operands(node))
+    return made[::-1], needed
+
+
+def _operands(node: xnn.XNode) -> list[int]:
+    fields = vars(node.xnode_union).items()
+    return [number for name, number in fields if name.startswith("input") and number != NO_VALUE]
+
+
+def _step(graph: Subgraph, number: int) -> DelegatedStep:
+    node, dims = graph.makers[number].xnode_union, graph.tensors[number].dims
+    operands = [graph.tensors[each].dims for each in _operands(graph.makers[number])]
+    elements, products = max(map(math.prod, [dims, *operands])), 0
+    if isinstance(node, xnn.XNNFullyConnected | xnn.XNNBatchMatrixMultiply):
+        products = math.prod(dims) * operands[0][-1]
+    elif isinstance(node, xnn.XNNNodeConv):
+        pixels = operands[0] if isinstance(node, xnn.XNNConvTranspose2d) else dims
+        products = math.prod(pixels[:-1]) * math.prod(graph.tensors[node.filter_id].dims)
+    return DelegatedStep(
+        type(node).__name__.removeprefix("XNN"), graph.lines[number], elements, products
+    )

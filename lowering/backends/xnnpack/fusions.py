@@ -59,6 +59,23 @@ def _hardswish(writer: Writer, node: Node) -> Sequence[Value] | None:
     return [writer.call(Fused.HARDSWISH, x, dtype=x.dtype, shape=x.shape)]
 
 
+def _prelu(writer: Writer, node: Node) -> Sequence[Value] | None:
+    condition, x, below = node.args
+    found = match(writer, condition, [(aten.gt.Scalar, "x", 0), (aten.ge.Scalar, "x", 0)])
+    product = writer.producer(below, aten.mul.Tensor)
+    if not found or found["x"] is not x or product is None or x not in product.args:
+        return None
+    if x.dtype != torch.float32 or condition.shape != x.shape or x.shape != node.result.shape:
+        return None
+    if not 0 < len(x.shape) <= LARGEST_RANK or 0 in x.shape:
+        return None
+    slopes = product.args[product.args[0] is x]
+    # At 0 the two differ if a slope is not finite.
+    if slopes.data is None or not slopes.data.isfinite().all():
+        return None
+    return [writer.call(Fused.PRELU, x, slopes, dtype=x.dtype, shape=x.shape)]
+
+
 def _halved_table(writer: Writer, node: Node) -> Sequence[Value] | None:
     """A table that is also a layer's weight then has the same bytes, and is stored once."""
     half = halved(node.args[0]) if node.args[0].data is not None and not node.check else None
@@ -76,6 +93,7 @@ def _halved_table(writer: Writer, node: Node) -> Sequence[Value] | None:
 _FUSIONS = {
     aten.rsqrt.default: _inverse_norm,
     aten.div.Tensor: _hardswish,
+    aten.where.self: _prelu,
     aten.convolution.default: as_product,
     aten.index_select.default: _halved_table,
     FAKE_QUANTIZE: as_static,

@@ -10,11 +10,9 @@ from weakref import WeakKeyDictionary
 import torch
 from attrs import frozen
 
+from multientry.lowering.ir import tuning
 from multientry.lowering.ir.graph import Value
 from multientry.lowering.ir.writer import constant
-
-# A smaller weight is not worth the multiplication.
-_FEWEST_ELEMENTS = 1024
 
 
 @frozen(eq=False)
@@ -38,10 +36,10 @@ def _halved(weight: Value) -> Halved | None:
     data = weight.data
     if data is None or data.dtype not in (torch.float32, torch.bfloat16):
         return None
-    if data.numel() < _FEWEST_ELEMENTS:
+    if data.numel() < tuning.FEWEST_TO_HALVE:
         return None
     # float16 has the longer fraction of the two, and leaves 13 bits of float32's unused.
-    if (data.flatten()[:_FEWEST_ELEMENTS].float().view(torch.int32) & (2**13 - 1)).any():
+    if (data.flatten()[: tuning.FEWEST_TO_HALVE].float().view(torch.int32) & (2**13 - 1)).any():
         return None
     largest = max(abs(float(extreme)) for extreme in data.aminmax())
     fullest = 2.0 ** (15 - math.frexp(largest)[1]) if 2**-20 < largest < 2**20 else 1.0

@@ -15,6 +15,7 @@ from multientry.lowering.backends.xnnpack.subgraph import (
     need,
     with_channels_last,
 )
+from multientry.lowering.ir import tuning
 from multientry.lowering.ir.graph import Node, Value
 from multientry.lowering.ir.precision import LONGEST_FLOAT_SUM
 from multientry.lowering.ir.sizes import Shape
@@ -23,7 +24,6 @@ from multientry.lowering.upstream.kernels import by_name
 
 aten = torch.ops.aten
 _TRANSPOSED, _KEEP_DIMS = 1, 0x40
-_FEW_ROWS, _LONG_CACHE_BYTES = 16, 128 * 2**10
 
 
 def matmul(graph: Subgraph, node: Node) -> None:
@@ -64,8 +64,8 @@ def _waits_on_memory(graph: Subgraph, left: Value, right: Value, number: int) ->
     XNNPACK packs it in an order that the processor cannot predict, which is slower than copying
     it in order first. For a model that stays in the processor's own cache, the copy only costs.
     """
-    is_few = graph.ranges.at_most(left.shape[-2], _FEW_ROWS) and number not in graph.makers
-    is_long = not right.is_static and graph.ranges.nbytes(right) >= _LONG_CACHE_BYTES
+    is_few = graph.ranges.at_most(left.shape[-2], tuning.FEW_ROWS) and number not in graph.makers
+    is_long = not right.is_static and graph.ranges.nbytes(right) >= tuning.LONG_CACHE_BYTES
     return graph.reads_from_memory and is_few and is_long
 
 
@@ -88,8 +88,7 @@ def last_dimension_sum(graph: Subgraph, node: Node) -> None:
     need(count)
     x = node.args[0]
     if node.op is aten.mean.dim and graph.has_channels_last(x) and count == math.prod(x.shape[2:]):
-        shape, number = (x.shape[0], 1, 1, x.shape[1]), graph.read_channels_last(x, len(x.shape))
-        number = graph.add(xnn.XNNGlobalAvgPooling2d, shape, None, _KEEP_DIMS, input_id=number)
+        number = averaged(graph, graph.read_channels_last(x, len(x.shape)), 1, 2)
         graph.plain[node.result] = graph.reshape(number, node.result.shape)
         return
     number = _sum(graph, x, count, None)
@@ -97,6 +96,21 @@ def last_dimension_sum(graph: Subgraph, node: Node) -> None:
         shape = graph.shape(number)
         number = graph.add(xnn.XNNDiv, shape, input1_id=number, input2_id=scalar(graph, count))
     graph.plain[node.result] = graph.reshape(number, node.result.shape)
+
+
+def averaged(graph: Subgraph, number: int, first: int, last: int) -> int:
+    """The mean over a run of a tensor's dimensions. The pool takes the two before the last."""
+    shape = graph.shape(number)
+    rank = len(shape)
+    is_pooled = last == rank - 2 and (first == rank - 3 or (first == last > 0 and shape[-3] == 1))
+    if not is_pooled:
+        outer, count, inner = map(
+            math.prod, (shape[:first], shape[first : last + 1], shape[last + 1 :])
+        )
+        shape = (outer, 1, count, inner)
+        number = graph.reshape(number, shape)
+    pooled = (*shape[:-3], 1, 1, shape[-1])
+    return graph.add(xnn.XNNGlobalAvgPooling2d, pooled, None, _KEEP_DIMS, input_id=number)
 
 
 def inverse_norm(graph: Subgraph, node: Node) -> None:
@@ -127,10 +141,10 @@ def scalar(graph: Subgraph, number: float) -> int:
 
 def convolution(graph: Subgraph, node: Node) -> None:
     x, weight, bias, *options = node.args
-    *_, transposed, extra, groups = options
+    stride, *_, transposed, extra, groups = options
     rank = len(x.shape)
     need(rank in (3, 4) and weight.data is not None and (bias is None or bias.data is not None))
-    need(graph.ranges.at_most(1, x.numel) and not (transposed and any(extra)))
+    need(graph.ranges.at_most(1, x.numel) and (not transposed or is_adjustable(stride, extra)))
     shape = with_channels_last((node.result.shape[1], x.shape[1] // groups, *weight.shape[2:]))
     moved = _filter(weight, groups, transposed)
     # XNNPACK does not widen the filter of a transposed convolution.
@@ -141,8 +155,13 @@ def convolution(graph: Subgraph, node: Node) -> None:
     graph.channels_last[node.result] = _divided(graph, output, factor)
 
 
+def is_adjustable(stride: Any, extra: Any) -> bool:
+    """Whether XNNPACK takes this output padding of a transposed convolution."""
+    return all(added < step for added, step in zip(extra, stride, strict=True))
+
+
 def convolve(graph: Subgraph, x: int, weight: int, bias: int, output: int, options: Any) -> None:
-    stride, padding, dilation, transposed, _, groups = options
+    stride, padding, dilation, transposed, extra, groups = options
     stride, dilation = ((1, *option)[-2:] for option in (stride, dilation))
     (top, left), (outputs, *kernel, inputs) = (0, *padding)[-2:], graph.shape(weight)
     graph.add(
@@ -151,7 +170,7 @@ def convolve(graph: Subgraph, x: int, weight: int, bias: int, output: int, optio
         output,
         **{"padding_top": top, "padding_bottom": top, "padding_left": left, "padding_right": left},
         **pair("kernel", kernel) | pair("subsampling", stride) | pair("dilation", dilation),
-        **pair("adjustment", (0, 0)),
+        **pair("adjustment", (0, *extra)[-2:] if transposed else (0, 0)),
         group_input_channels=inputs,
         group_output_channels=outputs // groups,
         groups=groups,

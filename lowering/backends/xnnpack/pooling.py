@@ -1,19 +1,28 @@
-"""XNNPACK's pools. On x86 they give minus infinity for NaN, so each rule brings the NaN back."""
+"""XNNPACK's pools, means and resizing.
 
+On x86 the pools give minus infinity for NaN, so the rules for PyTorch's pools bring the NaN back.
+"""
+
+import math
 from collections.abc import Callable
 from typing import Any
 
 from executorch.backends.xnnpack.serialization import xnnpack_graph_schema as xnn
 
-from multientry.lowering.backends.xnnpack.layers import pair, scalar
+from multientry.lowering.backends.xnnpack.layers import averaged, pair, scalar
+from multientry.lowering.backends.xnnpack.moves import stays_last
 from multientry.lowering.backends.xnnpack.subgraph import Subgraph, need, with_channels_last
+from multientry.lowering.ir import tuning
 from multientry.lowering.ir.graph import Node, Value
+from multientry.lowering.ir.sizes import quotient
+
+_ALIGN_CORNERS = 8
 
 
 def max_pool(graph: Subgraph, node: Node) -> None:
     """Capture never reads this node's second result, the indices."""
     x, kernel, stride, padding, dilation, rounds_up = node.args
-    need(not rounds_up and set(dilation) == {1})
+    need(set(dilation) == {1} and (not rounds_up or all(isinstance(n, int) for n in x.shape[2:])))
     pool, number = _pool(graph, node, x, kernel, stride, padding)
     bounded = graph.add(xnn.XNNClamp, with_channels_last(x.shape), input_id=number)
     graph.limit(bounded, 0, 1)
@@ -38,6 +47,54 @@ def average_pool(graph: Subgraph, node: Node) -> None:
     graph.channels_last[node.result] = _join(graph, node, xnn.XNNSubtract, *halves)
 
 
+def maximum_of_rows(graph: Subgraph, node: Node) -> None:
+    x = node.args[0]
+    edges = dict.fromkeys(("padding_top", "padding_bottom", "padding_left", "padding_right"), 0)
+    fields = pair("pooling", (x.shape[1], 1)) | pair("stride", (1, 1)) | pair("dilation", (1, 1))
+    graph.plain[node.result] = graph.add(
+        xnn.XNNMaxPooling2d, node.result.shape, input_id=graph.read(x), **edges, **fields
+    )
+
+
+def mean(graph: Subgraph, node: Node) -> None:
+    (x, first, last), shape = node.args, node.result.shape
+    if stays_last(graph, x) and (first > 1 or first == last == 1):
+        shift = 2 if first == 1 else 3 - len(shape)
+        number = averaged(graph, graph.channels_last[x], first + shift, last + shift)
+        graph.channels_last[node.result] = graph.reshape(number, with_channels_last(shape))
+    else:
+        graph.plain[node.result] = graph.reshape(averaged(graph, graph.read(x), first, last), shape)
+
+
+def mean_of_all(graph: Subgraph, node: Node) -> None:
+    """Reads the tensor as it lies if its rows are long, since a reshape may copy it."""
+    x = node.args[0]
+    number = graph.channels_last[x] if stays_last(graph, x) else graph.read(x)
+    shape = graph.shape(number)
+    if len(shape) < 3 or graph.ranges.upper(shape[-1]) < tuning.SHORTEST_ROW:
+        fixed = math.prod(size for size in shape if isinstance(size, int))
+        columns = next(size for size in range(64, 0, -1) if fixed % size == 0)
+        shape = (1, quotient(math.prod(shape), columns), columns)
+        number = graph.reshape(number, shape)
+    number = averaged(graph, number, len(shape) - 3, len(shape) - 2)
+    number = graph.reshape(number, (1, math.prod(graph.shape(number)), 1))
+    graph.plain[node.result] = graph.reshape(averaged(graph, number, 0, 1), (1,))
+
+
+def bilinear(graph: Subgraph, node: Node) -> None:
+    """Capture leaves this node only where XNNPACK finds the coordinates that eager finds."""
+    (x, _, aligns_corners, _), shape = node.args, node.result.shape
+    need(all(isinstance(size, int) for size in shape[2:]) and graph.ranges.at_most(1, x.numel))
+    graph.channels_last[node.result] = graph.add(
+        xnn.XNNStaticResizeBilinear2D,
+        with_channels_last(shape),
+        None,
+        _ALIGN_CORNERS if aligns_corners else 0,
+        input_id=graph.read_channels_last(x, 4),
+        **pair("new", shape[2:]),
+    )
+
+
 def window(graph: Subgraph, x: Value, *options: Any) -> dict[str, int]:
     """The fields of a pool's node, from its kernel, stride and padding."""
     kernel, stride, (top, left) = ((option[0], option[-1]) for option in options)
@@ -53,6 +110,11 @@ def _pool(
 ) -> tuple[Callable[[Any, int], int], int]:
     """A function that adds a pool of some kind with this window, and the number of the input."""
     fields, shape = window(graph, x, *options), node.result.shape
+    for dim, side, name in ((2, "padding_bottom", "height"), (3, "padding_right", "width")):
+        # A pool that rounds its size up has one more window, which reaches further out.
+        reach = (shape[dim] - 1) * fields[f"stride_{name}"] + fields[f"pooling_{name}"]
+        if isinstance(reach, int):
+            fields[side] = max(fields[side], reach - x.shape[dim] - fields[side])
 
     def pool(kind: Any, number: int) -> int:
         return graph.add(kind, with_channels_last(shape), input_id=number, **fields)

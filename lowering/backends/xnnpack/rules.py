@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from executorch.backends.xnnpack.serialization import xnnpack_graph_schema as xnn
 
-from multientry.lowering.backends.xnnpack import layers, pooling, quantized
+from multientry.lowering.backends.xnnpack import layers, moves, pooling, quantized
 from multientry.lowering.backends.xnnpack.static import CLAMPS, clamp_limits
 from multientry.lowering.backends.xnnpack.subgraph import (
-    NO_VALUE,
     Fused,
     Subgraph,
     Unsupported,
@@ -20,17 +19,20 @@ from multientry.lowering.backends.xnnpack.subgraph import (
 from multientry.lowering.ir.graph import Node, Op, Value, values
 from multientry.lowering.ir.precision import LONGEST_FLOAT_PRODUCT
 from multientry.lowering.ir.quantized import FAKE_QUANTIZE, LINEAR
-from multientry.lowering.ir.strides import as_slice
 from multientry.lowering.upstream.kernels import by_name
 
 aten = torch.ops.aten
-# XNNPACK's sqrt, rsqrt, log and exp are left out, as they are wrong at and near infinity.
 _UNARY = {
     aten.abs.default: xnn.XNNAbs,
     aten.ceil.default: xnn.XNNCeiling,
     aten.floor.default: xnn.XNNFloor,
     aten.gelu.default: xnn.XNNGelu,
     Fused.HARDSWISH: xnn.XNNHardswish,
+    Fused.EXP: xnn.XNNExp,
+    Fused.LOG: xnn.XNNLog,
+    Fused.SQRT: xnn.XNNSquareRoot,
+    Fused.SIN: xnn.XNNSin,
+    Fused.COS: xnn.XNNCos,
     aten.neg.default: xnn.XNNNegate,
     aten.tanh.default: xnn.XNNTanh,
 }
@@ -41,17 +43,18 @@ _BINARY = {
     aten.sub.Tensor: xnn.XNNSubtract,
 }
 _TAKES_A_CLAMP = (*_BINARY.values(), xnn.XNNFullyConnected, xnn.XNNConv2d, xnn.XNNConvTranspose2d)
+_WITHOUT_CLAMP = {
+    Fused.MAXIMUM: xnn.XNNMaximum,
+    Fused.MINIMUM: xnn.XNNMinimum,
+    Fused.PRELU: xnn.XNNPReLU,
+}
 _SATURATED = 128
-_CONCATENATIONS = (
-    xnn.XNNConcatenate2,
-    xnn.XNNConcatenate3,
-    xnn.XNNConcatenate4,
-    xnn.XNNConcatenate5,
-)
 
 
 def write(graph: Subgraph, node: Node) -> None:
-    need(node.op in _RULES and node.result.dtype == torch.float32 and node.result.shape)
+    need(node.op in _RULES and node.result.shape)
+    need(node.result.dtype == torch.float32 or _RULES[node.op] is _convert)
+    graph.line = node.line
     _RULES[node.op](graph, node)
     held = graph.channels_last if node.result in graph.channels_last else graph.plain
     if node.result in held:
@@ -63,12 +66,17 @@ def _elementwise(graph: Subgraph, node: Node, make: Callable[..., int]) -> None:
     operands, shape = values(node.args), node.result.shape
     held = [x for x in operands if graph.has_channels_last(x)]
     if any(len(x.shape) == len(shape) for x in held) and all(
-        x in held or x.is_static for x in operands
+        x in held or _may_move(x) for x in operands
     ):
         numbers = [graph.read_channels_last(x, len(shape)) for x in operands]
         graph.channels_last[node.result] = make(with_channels_last(shape), *numbers)
     else:
         graph.plain[node.result] = make(shape, *map(graph.read, operands))
+
+
+def _may_move(x: Value) -> bool:
+    """XNNPACK works out at most one size of a reshape."""
+    return sum(not isinstance(size, int) for size in x.shape) <= 1
 
 
 def _unary(graph: Subgraph, node: Node) -> None:
@@ -85,9 +93,16 @@ def _leaky_relu(graph: Subgraph, node: Node) -> None:
     )
 
 
+def _elu(graph: Subgraph, node: Node) -> None:
+    alpha = node.args[1]
+    _elementwise(
+        graph, node, lambda shape, x: graph.add(xnn.XNNELU, shape, input_id=x, alpha=alpha)
+    )
+
+
 def _binary(graph: Subgraph, node: Node) -> None:
     need(len(values(node.args)) == 2 and node.args[2:] in ((), (1,)))
-    kind = _BINARY[node.op]
+    kind = (_BINARY | _WITHOUT_CLAMP)[node.op]
     _elementwise(graph, node, lambda shape, x, y: graph.add(kind, shape, input1_id=x, input2_id=y))
 
 
@@ -124,70 +139,33 @@ def _softmax(graph: Subgraph, node: Node) -> None:
     graph.plain[node.result] = graph.add(xnn.XNNSoftmax, x.shape, input_id=graph.read(x))
 
 
-def _widen(graph: Subgraph, node: Node) -> None:
-    x = node.args[0]
-    graph.plain[node.result] = graph.add(xnn.XNNConvert, x.shape, input_id=graph.read_stored(x))
-
-
-def _view(graph: Subgraph, node: Node) -> None:
-    graph.plain[node.result] = graph.reshape(graph.read(node.args[0]), node.result.shape)
-
-
-def _take(graph: Subgraph, node: Node) -> None:
-    x = node.args[0]
-    cut = as_slice(x.numel, *node.args[1:])
-    if cut is None:
-        raise Unsupported
-    number = graph.reshape(graph.read(x), cut.whole)
-    if cut.kept != cut.whole:
-        number = graph.slice(number, cut.starts, cut.kept)
-    graph.plain[node.result] = graph.reshape(graph.transpose(number, cut.order), node.result.shape)
-
-
-def _cat(graph: Subgraph, node: Node) -> None:
-    parts, dim = node.args
-    need(all(graph.ranges.at_most(1, part.shape[dim]) for part in parts))
-    pieces = [(graph.read(part), part.shape[dim]) for part in parts]
-
-    def join(few: list[tuple[int, Any]]) -> tuple[int, Any]:
-        if len(few) == 1:
-            return few[0]
-        numbers, size = [number for number, _ in few] + [NO_VALUE] * 3, sum(n for _, n in few)
-        fields = {f"input{place}_id": number for place, number in enumerate(numbers[:5], 1)}
-        shape = (*node.result.shape[:dim], size, *node.result.shape[dim + 1 :])
-        return graph.add(_CONCATENATIONS[len(few) - 2], shape, axis=dim, **fields), size
-
-    while len(pieces) > 1:  # A node joins at most five.
-        pieces = [join(pieces[at : at + 5]) for at in range(0, len(pieces), 5)]
-    graph.plain[node.result] = pieces[0][0]
-
-
-def _pad(graph: Subgraph, node: Node) -> None:
-    x, pads, fill = by_name(node.op, node.args).values()
-    need(all(isinstance(pad, int) and pad >= 0 for pad in pads))
-    need(isinstance(fill, int | float) and abs(fill) <= torch.finfo(torch.float32).max)
-    need(graph.ranges.at_most(1, x.numel))
-    pads = [*pads, *[0] * (2 * len(x.shape) - len(pads))]
-    graph.plain[node.result] = graph.add(
-        xnn.XNNStaticConstantPad,
-        node.result.shape,
-        input_id=graph.read(x),
-        pre_paddings=pads[-2::-2],
-        post_paddings=pads[::-2],
-        padding_value=float(fill),
-    )
+def _convert(graph: Subgraph, node: Node) -> None:
+    x, result = node.args[0], node.result
+    if result.dtype == torch.float32:
+        number, output = graph.read_stored(x), None
+    else:
+        need(node.op is Fused.TO_BOOL or result.dtype == torch.float16)
+        number, output = graph.read(x), graph.stored_tensor(result)
+    graph.plain[result] = graph.add(xnn.XNNConvert, x.shape, output, input_id=number)
 
 
 _RULES: dict[Any, Callable[[Subgraph, Node], None]] = {
     **dict.fromkeys(_UNARY, _unary),
-    **dict.fromkeys(_BINARY, _binary),
+    **dict.fromkeys(_BINARY | _WITHOUT_CLAMP, _binary),
     **dict.fromkeys(CLAMPS, _clamp),
     aten.leaky_relu.default: _leaky_relu,
     aten.sigmoid.default: _sigmoid,
     aten._softmax.default: _softmax,
-    aten._to_copy.default: _widen,
-    aten.cat.default: _cat,
-    aten.constant_pad_nd.default: _pad,
+    aten._to_copy.default: _convert,
+    Fused.TO_BOOL: _convert,
+    Fused.ELU: _elu,
+    Fused.CHANNELS_LAST: moves.channels_last,
+    Fused.MEAN: pooling.mean,
+    Fused.MEAN_OF_ALL: pooling.mean_of_all,
+    Fused.MAXIMUM_OF_ROWS: pooling.maximum_of_rows,
+    aten.upsample_bilinear2d.vec: pooling.bilinear,
+    aten.cat.default: moves.cat,
+    aten.constant_pad_nd.default: moves.pad,
     aten.convolution.default: layers.convolution,
     aten.avg_pool2d.default: pooling.average_pool,
     aten.max_pool2d_with_indices.default: pooling.max_pool,
@@ -198,6 +176,6 @@ _RULES: dict[Any, Callable[[Subgraph, Node], None]] = {
     LINEAR: quantized.linear,
     FAKE_QUANTIZE: quantized.fake_quantize,
     Fused.STATIC: quantized.static,
-    Op.TAKE: _take,
-    Op.VIEW: _view,
+    Op.TAKE: moves.take,
+    Op.VIEW: moves.view,
 }

@@ -53,7 +53,7 @@ def clamp_limits(node: Node) -> tuple[float, float] | None:
     low, high = list(by_name(node.op, node.args).values())[1:] or (0, None)
     low, high = -math.inf if low is None else low, math.inf if high is None else high
     is_fixed = isinstance(low, int | float) and isinstance(high, int | float)
-    return (low, high) if is_fixed and low < high else None
+    return (low, high) if is_fixed and low <= high else None
 
 
 def _levels_of(writer: Writer, value: Value) -> Levels | None:

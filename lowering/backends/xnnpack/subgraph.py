@@ -9,8 +9,8 @@ import torch
 from attrs import frozen
 from executorch.backends.xnnpack.serialization import xnnpack_graph_schema as xnn
 
-from multientry.lowering.ir.graph import Value
-from multientry.lowering.ir.sizes import Ranges, Shape, equal
+from multientry.lowering.ir.graph import Op, Value
+from multientry.lowering.ir.sizes import Number, Ranges, Shape, equal
 
 NO_VALUE = 2**32 - 1
 FLOAT = xnn.XNNDatatype.xnn_datatype_fp32
@@ -23,6 +23,20 @@ class Fused(enum.Enum):
 
     INVERSE_NORM = "squares, count, divisor, epsilon: rsqrt(sum of squares / divisor + epsilon)"
     HARDSWISH = "tensor"
+    PRELU = "tensor, slopes"
+    ELU = "tensor, alpha"
+    EXP = "tensor: loses NaN, and overflows from 88.4 on"
+    LOG = "tensor: wrong for NaN, and near infinity"
+    SQRT = "tensor: wrong near infinity"
+    SIN = "tensor: wrong for a wide angle, as is COS"
+    COS = "tensor: wrong for a wide angle, as is SIN"
+    MAXIMUM = "left, right: may lose NaN, as may MINIMUM"
+    MINIMUM = "left, right: may lose NaN, as may MAXIMUM"
+    TO_BOOL = "tensor of zeros and ones"
+    MEAN = "tensor, the first and the last of the dimensions to average"
+    MEAN_OF_ALL = "tensor: gives one element"
+    MAXIMUM_OF_ROWS = "tensor of shape (outer, rows, 1, inner): may lose NaN"
+    CHANNELS_LAST = "tensor: the same, held with its channels last"
     STATIC = "operator, its arguments, the levels of its operands and its result, limits or None"
 
 
@@ -57,14 +71,28 @@ class Subgraph:
     """
 
     def __init__(
-        self, ranges: Ranges, read_once: Collection[Value] = (), reads_from_memory: bool = False
+        self,
+        ranges: Ranges,
+        read_once: Collection[Value] = (),
+        reads_from_memory: bool = False,
+        is_final: bool = False,
     ) -> None:
         self.ranges, self.read_once, self.reads_from_memory = ranges, read_once, reads_from_memory
         self.inputs: list[Value] = []
+        # A graph that only tests whether a node fits cannot know which operands will be inputs.
+        self._views_inputs = is_final
+        self._input_values: dict[int, Value] = {}
+        self.viewed: dict[Value, Value] = {}
         self.plain: dict[Value, int] = {}
         self.channels_last: dict[Value, int] = {}
+        # For a value that is (batch, channels, places): its tensor with those two swapped, and
+        # the batch and the channels. A view of it with those sizes has its channels last.
+        self.swapped: dict[Value, tuple[int, Number, Number]] = {}
         self.narrow: dict[Value, tuple[int, bool]] = {}
         self.makers: dict[int, xnn.XNode] = {}
+        # The user's line for the nodes that are added now, and for the maker of each tensor.
+        self.line = ""
+        self.lines: dict[int, str] = {}
         self.made_for: dict[int, Value] = {}
         self._shapes: list[Shape] = []
         self.tensors: list[xnn.XNNTensorValue] = []
@@ -110,6 +138,7 @@ class Subgraph:
         self, kind: Any, shape: Shape, output: int | None = None, flags: int = 0, **fields: Any
     ) -> int:
         output = self.tensor(shape) if output is None else output
+        self.lines[output] = self.line
         self.makers[output] = xnn.XNode(kind(output_id=output, flags=flags, **fields), 0)
         return output
 
@@ -133,23 +162,30 @@ class Subgraph:
         need(value.dtype == torch.float32)
         self._widen(value)
         if value not in self.plain and value in self.channels_last:
-            self.plain[value] = self._channels_first(self.channels_last[value], value.shape)
+            self.plain[value] = self.channels_first(self.channels_last[value], value.shape)
         elif value not in self.plain:
             self.plain[value] = self.tensor(value.shape)
+            self._input_values[self.plain[value]] = value
             self.inputs.append(value)
         return self.plain[value]
 
     def read_stored(self, value: Value) -> int:
-        """A value in float16 or int8. No node makes those, so it is always an input."""
-        need(value.dtype in (torch.float16, torch.int8))
+        """A value in float16, int8, uint8 or bool."""
         if value not in self.plain:
+            self.plain[value] = self.stored_tensor(value)
             self.inputs.append(value)
-            self.plain[value] = (
-                self.narrow_tensor(value.shape, Levels(1.0, 0))
-                if value.dtype == torch.int8
-                else self.tensor(value.shape, xnn.XNNDatatype.xnn_datatype_fp16)
-            )
         return self.plain[value]
+
+    def stored_tensor(self, like: Value) -> int:
+        """To XNNPACK, an integer of 8 bits or a bool is a quantised number with a scale of 1."""
+        if like.dtype == torch.float16:
+            return self.tensor(like.shape, xnn.XNNDatatype.xnn_datatype_fp16)
+        if like.dtype == torch.int8:
+            return self.narrow_tensor(like.shape, Levels(1.0, 0))
+        need(like.dtype in (torch.uint8, torch.bool))
+        return self.tensor(
+            like.shape, xnn.XNNDatatype.xnn_datatype_quint8, xnn.PerTensorQuant(1, 0)
+        )
 
     def is_widened(self, number: int) -> bool:
         """Whether a tensor comes straight from one in 8 bits."""
@@ -173,19 +209,34 @@ class Subgraph:
             self.add(xnn.XNNConvert, (), number, input_id=wide)
         if is_last == with_last:
             return number
-        return (self._channels_last if with_last else self._channels_first)(number, value.shape)
+        return (self._channels_last if with_last else self.channels_first)(number, value.shape)
+
+    def before_reshape(self, number: int) -> int:
+        step = self.makers[number].xnode_union if number in self.makers else None
+        return step.input_id if isinstance(step, _RESHAPE) else number
 
     def reshape(self, number: int, shape: Shape) -> int:
-        if number in self.makers and isinstance(self.makers[number].xnode_union, _RESHAPE):
-            number = self.makers[number].xnode_union.input_id
+        number = self.before_reshape(number)
         if self._shapes[number] == shape:
             return number
+        if self._views_inputs and number in self._input_values and 0 not in shape:
+            return self.once((Op.VIEW, number, shape), lambda: self._viewed_input(number, shape))
         if number in self._slices and (sliced := self._sliced_in(number, shape)) is not None:
             return sliced
         # XNNPACK works out one size, which is marked with 0.
         dims = [size if isinstance(size, int) else 0 for size in shape]
         need(dims.count(0) <= 1)
         return self._moved(_RESHAPE, number, shape, num_dims=len(dims), new_shape=dims)
+
+    def _viewed_input(self, number: int, shape: Shape) -> int:
+        """A reshape of an input would copy it, and a view of it outside the delegate is free."""
+        source = self._input_values[number]
+        source = self.viewed.get(source, source)
+        if source.shape == shape:
+            return self.plain[source]
+        view = Value(source.dtype, shape)
+        self.viewed[view] = source
+        return self.read(view)
 
     def slice(self, number: int, starts: list[int], kept: Shape) -> int:
         # A size of 0 keeps the whole of a dimension.
@@ -228,7 +279,7 @@ class Subgraph:
         moved = self.transpose(self.reshape(number, shape), [0, *range(2, len(shape)), 1])
         return self.reshape(moved, with_channels_last(shape))
 
-    def _channels_first(self, number: int, shape: Shape) -> int:
+    def channels_first(self, number: int, shape: Shape) -> int:
         batch, channels, *space = shape
         number = self.reshape(number, (batch, *space, channels))
         return self.transpose(number, [0, len(space) + 1, *range(1, len(space) + 1)])

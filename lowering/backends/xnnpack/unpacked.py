@@ -8,6 +8,8 @@ from collections.abc import Sequence
 
 import torch
 
+from multientry.lowering.backends.xnnpack.layers import is_adjustable
+from multientry.lowering.ir import tuning
 from multientry.lowering.ir.graph import Node, Value
 from multientry.lowering.ir.windows import (
     Window,
@@ -20,14 +22,12 @@ from multientry.lowering.ir.windows import (
 from multientry.lowering.ir.writer import Writer
 
 aten = torch.ops.aten
-# The windows are a copy of the input for each place in the kernel. Past this, memory comes first.
-_MOST_ELEMENTS = 2**24
 
 
 def as_product(writer: Writer, node: Node) -> Sequence[Value] | None:
     x, weight, bias, stride, padding, dilation, transposed, extra, groups = node.args
     is_packed = weight.data is not None and (bias is None or bias.data is not None)
-    if (is_packed and not (transposed and any(extra))) or x.dtype != torch.float32:
+    if (is_packed and (not transposed or is_adjustable(stride, extra))) or x.dtype != torch.float32:
         return None
     if not weight.is_static or 0 in weight.shape or not writer.ranges.at_most(1, x.numel):
         return None
@@ -35,7 +35,7 @@ def as_product(writer: Writer, node: Node) -> Sequence[Value] | None:
     counts = x.shape[2:] if transposed else space
     windows = list(map(Window, weight.shape[2:], stride, padding, dilation, counts))
     columns, rows = batch * math.prod(counts), math.prod(weight.shape[1:])
-    is_large = writer.ranges.upper(groups * rows * columns) > _MOST_ELEMENTS
+    is_large = writer.ranges.upper(groups * rows * columns) > tuning.MOST_WINDOW_ELEMENTS
     if is_large or (transposed and not can_slice(writer, x, windows)):
         return None
     matrices = writer.view(weight, (groups, weight.shape[0] // groups, rows))

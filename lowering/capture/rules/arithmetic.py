@@ -90,10 +90,10 @@ def exp2(recorder: Recorder, x: Tensor) -> Tensor:
 @rule(aten.hypot.default)
 def hypot(recorder: Recorder, x: Tensor, y: Tensor) -> Tensor:
     x, y, dtype = _promoted(x.abs(), y.abs())
-    larger = torch.maximum(x, y)
-    ratio = torch.where(larger == 0, 0, torch.minimum(x, y) / larger)
+    is_infinite, larger = x.isinf() | y.isinf(), torch.maximum(x, y)
+    ratio = torch.minimum(x, y) / larger.clamp(min=torch.finfo(x.dtype).tiny)
     length = larger * (1 + ratio * ratio).sqrt()
-    return torch.where(x.isinf() | y.isinf(), math.inf, length).to(dtype)
+    return torch.where(is_infinite, math.inf, length).to(dtype)
 
 
 @rule(aten.fmax.default)
@@ -109,6 +109,8 @@ def fmin(recorder: Recorder, x: Tensor, y: Tensor) -> Tensor:
 @rule(aten.sign.default)
 def sign(recorder: Recorder, x: Tensor) -> Tensor:
     """The kernel gives NaN for NaN, where eager gives 0."""
+    if x.dtype == torch.float32:
+        return (x.ceil() + x.floor()).clamp(-1, 1).masked_fill(x.isnan(), 0)
     return (x > 0).to(x.dtype) - (x < 0).to(x.dtype) if x.dtype != torch.bool else x.clone()
 
 

@@ -74,17 +74,6 @@ for _op in (aten.add, aten.sub):
     rule(_op.Scalar, _op.Tensor)(functools.partial(_add_scaled, _op.Tensor))
 
 
-@rule(aten.abs.default)
-def absolute(recorder: Recorder, x: Tensor) -> Any:
-    """The kernel leaves -0.0 as it is, so that `1 / x.abs()` would be -inf."""
-    if not x.is_floating_point():
-        return NotImplemented
-    return (
-        pointwise(recorder, aten.abs.default, [x], recorder.shapes.of_call(aten.abs.default, x))
-        + 0.0
-    )
-
-
 @rule(aten.remainder.Tensor, aten.remainder.Scalar, aten.remainder.Scalar_Tensor)
 def remainder(recorder: Recorder, x: Any, divisor: Any) -> Tensor:
     """The kernel gives an integer remainder the sign of the dividend, as C does."""

@@ -3,16 +3,19 @@
 Eager has separate code for the two, and they differ on coordinates that are not finite.
 """
 
+import functools
+import itertools
 import math
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from multientry.lowering.capture.rules import rule
 from multientry.lowering.capture.rules.elementwise import wide
 from multientry.lowering.capture.rules.operators import record
-from multientry.lowering.capture.rules.unchecked import pick
+from multientry.lowering.capture.rules.unchecked import pick, slices
 from multientry.lowering.capture.rules.views import require
 from multientry.lowering.capture.tensors.recorder import Recorder
 
@@ -30,6 +33,8 @@ def _finite(grid: Tensor, padding: int, edge: float) -> Tensor:
 
 
 def _fill_lost(result: Tensor, grid: Tensor, fill: float) -> Tensor:
+    if math.isnan(fill):
+        return result + (grid * 0).sum(-1).unsqueeze(1)
     return result.masked_fill(~grid.isfinite().all(-1).unsqueeze(1), fill)
 
 
@@ -38,12 +43,33 @@ def sample_image(recorder: Recorder, x: Tensor, grid: Tensor, *options: Any) -> 
     """The kernel turns a coordinate of NaN into a number, and does not check the sizes."""
     mode, padding, _ = options
     _check_sizes(recorder, x, grid)
-    result = record(
-        recorder, aten.grid_sampler_2d.default, (x, _finite(grid, padding, -1), *options), {}
-    )
+    near = _finite(grid, padding, -1)
+    if mode == _BILINEAR and x.dtype == torch.float32:
+        result = _sample_by_rows(recorder, x, near, options)
+    else:
+        result = record(recorder, aten.grid_sampler_2d.default, (x, near, *options), {})
     if mode == _BICUBIC or padding == _ZEROS:
         return _fill_lost(result, grid, 0 if mode == _NEAREST else math.nan)
     return result
+
+
+def _sample_by_rows(recorder: Recorder, x: Tensor, grid: Tensor, options: Any) -> Tensor:
+    """With the channels last, each neighbour is a row. A border of zeros is the padding."""
+    batch, channels, height, width = x.shape
+    pixels = functional.pad(x.permute(0, 2, 3, 1), (0, 0, 1, 1, 1, 1)).flatten(0, 2)
+    # The neighbours come first, so that the arithmetic runs along the points.
+    points = grid.permute(3, 0, 1, 2).flatten(2).unsqueeze(1)
+    (columns, across), (rows, down) = (
+        _neighbours(points[dim], size, *options, dim=0) for dim, size in enumerate((width, height))
+    )
+    columns, rows = (columns.clamp(-1, width) + 1).long(), (rows.clamp(-1, height) + 1).long()
+    starts = (rows + torch.arange(batch).unsqueeze(1) * (height + 2)) * (width + 2)
+    terms = (
+        slices(recorder, pixels, 0, starts[i] + columns[j]) * (down[i] * across[j]).view(-1, 1)
+        for i, j in itertools.product(range(2), repeat=2)
+    )
+    result = functools.reduce(torch.add, terms).view(*grid.shape[:3], channels)
+    return result.permute(0, 3, 1, 2).contiguous()
 
 
 @rule(aten.grid_sampler_3d.default)
@@ -82,9 +108,13 @@ def _check_sizes(recorder: Recorder, x: Tensor, grid: Tensor) -> None:
 
 
 def _neighbours(
-    coordinate: Tensor, size: Any, mode: int, padding: int, aligns_corners: bool
+    coordinate: Tensor, size: Any, mode: int, padding: int, aligns_corners: bool, dim: int = -1
 ) -> tuple[Tensor, Tensor]:
-    """The pixels around each coordinate in one dimension, and the weight of each."""
+    """The pixels around each coordinate in one dimension, and the weight of each.
+
+    They lie along `dim`, where `coordinate` has a size of 1.
+    """
+    later = [1] * (coordinate.dim() - 1 - dim % coordinate.dim())
     span, low = (size - 1, 0.0) if aligns_corners else (size, -0.5)
 
     def padded(pixel: Tensor) -> Tensor:
@@ -98,9 +128,9 @@ def _neighbours(
     if mode == _NEAREST:
         return padded(pixel).round(), torch.ones_like(pixel)
     if mode == _BILINEAR:
-        taps = padded(pixel).floor() + torch.arange(2)
+        taps = padded(pixel).floor() + torch.arange(2.0).view(2, *later)
         return taps, 1 - (taps - padded(pixel)).abs()
-    taps = pixel.floor() + torch.arange(-1, 3)
+    taps = pixel.floor() + torch.arange(-1.0, 3).view(4, *later)
     gap = (taps - pixel).abs()
     # Keys' cubic, with PyTorch's coefficient of -0.75.
     inner, outer = (1.25 * gap - 2.25) * gap * gap + 1, -0.75 * (gap - 1) * (gap - 2).square()

@@ -5,6 +5,7 @@ PyTorch's decompositions accept negative indices where eager rejects them, rejec
 `index_fill`, and rewrite the whole tensor for `slice_scatter` and `select_scatter`.
 """
 
+import itertools
 from typing import Any
 
 import sympy
@@ -77,7 +78,30 @@ def _select(recorder: Recorder, x: Tensor, indices: list[Any], wraps: Any) -> Se
     return Selection(axes, view.offset, tuple(positions), shape, dims[0] if adjacent else 0)
 
 
+def _are_crossed(recorder: Recorder, x: Tensor, indices: list[Any]) -> bool:
+    """Whether each index runs along its own dimension, as in `x[rows[:, None], columns]`.
+
+    If they pick most of `x`, one index after the other copies whole rows.
+    """
+    given = list(itertools.dropwhile(lambda index: index is None, indices))
+    if not 1 < len(given) <= len(indices) <= x.dim() or any(index is None for index in given):
+        return False
+    upper = recorder.writer.ranges.upper
+    for later, (index, size) in enumerate(
+        zip(given[::-1], x.shape[: len(indices)][::-1], strict=False)
+    ):
+        if shape_of(index.shape[1:]) != (1,) * later or index.dim() == 0:
+            return False
+        if not certain(index.shape[0] > 0) or 2 * upper(index.shape[0]) < upper(size):
+            return False
+    return True
+
+
 def _get(recorder: Recorder, x: Tensor, indices: list[Any], wraps: Any = ()) -> Tensor:
+    if _are_crossed(recorder, x, indices):
+        for dim, index in reversed(list(enumerate(indices))):
+            x = x if index is None else _get(recorder, x, [None] * dim + [index.flatten()], wraps)
+        return x
     selection = _select(recorder, x, indices, wraps)
     base = recorder.current(recorder.view_of(x).memory)
     return recorder.tensor(gather(recorder.writer, base, selection))

@@ -16,7 +16,7 @@ aten = torch.ops.aten
 _NONE, _MEAN, _SUM = range(3)
 
 
-def _reduced(losses: Tensor, shape: Any, reduction: int) -> Tensor:
+def reduced(losses: Tensor, shape: Any, reduction: int) -> Tensor:
     if reduction == _NONE:
         return losses.view(shape)
     return losses.mean() if reduction == _MEAN else losses.sum()
@@ -32,7 +32,7 @@ def multi_margin_loss(recorder: Recorder, x: Tensor, labels: Tensor, *options: A
     terms = gaps if power == 1 else gaps * gaps
     terms = terms if weight is None else terms * weight.reshape(-1)[labels]
     counts = (gaps > 0) & (torch.arange(rows.shape[1]) != labels)
-    return _reduced(terms.where(counts, 0).mean(1), like.shape, reduction)
+    return reduced(terms.where(counts, 0).mean(1), like.shape, reduction)
 
 
 @rule(aten.multilabel_margin_loss_forward.default)
@@ -48,7 +48,7 @@ def multilabel_margin_loss(recorder: Recorder, x: Tensor, labels: Tensor, reduct
     gaps = 1 - chosen.unsqueeze(2) + rows.unsqueeze(1)
     counts = (gaps > 0) & is_listed.unsqueeze(2) & ~is_label.unsqueeze(1)
     losses = gaps.where(counts, 0).sum((1, 2)) / rows.shape[1]
-    return _reduced(losses, x.shape[:-1], reduction), is_label.to(x.dtype).view(labels.shape)
+    return reduced(losses, x.shape[:-1], reduction), is_label.to(x.dtype).view(labels.shape)
 
 
 @rule(aten.ctc_loss.IntList, aten.ctc_loss.Tensor)

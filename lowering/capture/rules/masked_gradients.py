@@ -14,17 +14,17 @@ from multientry.lowering.capture.rules import rule
 from multientry.lowering.capture.rules.operators import record
 from multientry.lowering.capture.rules.pooling import for_each_dimension
 from multientry.lowering.capture.tensors.recorder import Recorder
+from multientry.lowering.ir import tuning
 from multientry.lowering.ir.sizes import shape_of
 from multientry.lowering.ir.windows import Window, add_windows, can_slice, cut_windows
 
 aten = torch.ops.aten
-_FEWEST_ELEMENTS, _LARGEST_WINDOW = 2048, 64
 # Infinity counts as the first of these, and padding as minus the second.
 _HUGE, _HUGER = 2.0**126, 2.0**127
 
 
 def _is_worth(recorder: Recorder, grad: Tensor, x: Tensor) -> bool:
-    is_large = recorder.writer.ranges.upper(x.numel()) >= _FEWEST_ELEMENTS
+    is_large = recorder.writer.ranges.upper(x.numel()) >= tuning.FEWEST_TO_REWRITE
     return is_large and grad.dtype == x.dtype == torch.float32
 
 
@@ -67,7 +67,7 @@ def max_pool2d_backward(recorder: Recorder, grad: Tensor, x: Tensor, *options: A
     sizes = map(shape_of, for_each_dimension(2, kernel, stride or kernel, padding, dilation))
     windows = list(map(Window, *sizes, shape_of(grad.shape[-2:])))
     taps = math.prod(w.size for w in windows)
-    is_small = all(isinstance(w.size, int) for w in windows) and taps <= _LARGEST_WINDOW
+    is_small = all(isinstance(w.size, int) for w in windows) and taps <= tuning.LARGEST_POOL_WINDOW
     if not (
         is_small and _is_worth(recorder, grad, x) and can_slice(writer, recorder.read(x), windows)
     ):

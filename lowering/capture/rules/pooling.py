@@ -82,6 +82,20 @@ def max_pool2d(recorder: Recorder, x: Tensor, *options: Any) -> Any:
     return record(recorder, aten.max_pool2d_with_indices.default, args, {})[0]
 
 
+@rule(aten.max_pool3d.default)
+def max_pool3d(recorder: Recorder, x: Tensor, *options: Any) -> Any:
+    """For the same reason as `max_pool1d`."""
+    if x.dtype != torch.float32:
+        return NotImplemented
+    sizes, rounds_up = _each(3, *options[:4]), options[4]
+    over_planes = [size[1:] for size in sizes]
+    over_depth = [[size[0], other] for size, other in zip(sizes, (1, 1, 0, 1), strict=True)]
+    planes = aten.max_pool2d(x.flatten(-4, -3), *over_planes, rounds_up)
+    planes = planes.unflatten(-3, x.shape[-4:-2])
+    result = aten.max_pool2d(planes.flatten(-2), *over_depth, rounds_up)
+    return result.unflatten(-1, planes.shape[-2:])
+
+
 @rule(aten.max_pool1d.default)
 def max_pool1d(recorder: Recorder, x: Tensor, *options: Any) -> Any:
     """PyTorch would compute the indices too, which takes many kernels."""
@@ -97,7 +111,14 @@ def adaptive_max_pool(recorder: Recorder, x: Tensor, counts: Any) -> Any:
         last = ((number + 1) * size - 1) // count
         taps = number * size // count + torch.arange((size + count - 1) // count + 1)
         windows.append(torch.minimum(taps, last))
-    return _largest(recorder, x, windows)
+    largest, places = _largest(recorder, x, windows)
+    # The places are seldom read, and without them even windows need no index.
+    sizes = x.shape[-len(counts) :]
+    if all(isinstance(size, int) and size % n == 0 for size, n in zip(sizes, counts, strict=True)):
+        largest = x
+        for dim, count in reversed(list(enumerate(counts, x.dim() - len(counts)))):
+            largest = largest.unflatten(dim, (count, x.shape[dim] // count)).amax(dim + 1)
+    return largest, places
 
 
 def _in_two_passes(x: Tensor, over_planes: Any, over_depth: Any) -> Tensor:

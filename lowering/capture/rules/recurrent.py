@@ -15,11 +15,11 @@ from multientry.lowering.capture.rules import rule
 from multientry.lowering.capture.rules.control import loop
 from multientry.lowering.capture.rules.views import require
 from multientry.lowering.capture.tensors.recorder import Recorder
+from multientry.lowering.ir import tuning
 from multientry.lowering.ir.regions import Selection, gather, scatter
 from multientry.lowering.ir.sizes import dense_strides, shape_of
 
 aten = torch.ops.aten
-LONGEST_UNROLLED = 32
 
 # From the projected input, the projected hidden state and the last state, to the next state.
 Cell = Callable[[Tensor, Tensor, list[Tensor]], list[Tensor]]
@@ -50,7 +50,7 @@ def _scan(
         output, *rest = cell(frame, linear(state[0], hidden_weight, hidden_bias), state)
         return [linear(output, *projection) if projection else output, *rest]
 
-    if isinstance(length, int) and length <= LONGEST_UNROLLED:
+    if isinstance(length, int) and length <= tuning.LONGEST_UNROLLED:
         states = [start]
         for frame in projected.unbind():
             states.append(advance(frame, states[-1]))

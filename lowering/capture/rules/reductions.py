@@ -31,7 +31,8 @@ def _piece(count: Any) -> int | None:
     """A divisor that leaves both rounds of a sum short."""
     if not isinstance(count, int) or count > LONGEST_FLOAT_PRODUCT:
         return None
-    return next((size for size in range(math.isqrt(count), 63, -1) if count % size == 0), None)
+    sizes = (count // pieces for pieces in range(-(-count // LONGEST_FLOAT_SUM), count // 64 + 1))
+    return next((size for size in sizes if count % size == 0), None)
 
 
 def _total(op: Any, recorder: Recorder, x: Tensor, dims: Any, keep: bool, dtype: Any) -> Any:

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from multientry.lowering.capture.rules.control import loop
-from multientry.lowering.capture.rules.recurrent import LONGEST_UNROLLED, frame_at
+from multientry.lowering.capture.rules.recurrent import frame_at
 from multientry.lowering.capture.rules.reductions import running
 from multientry.lowering.capture.tensors.recorder import Recorder
+from multientry.lowering.ir import tuning
 from multientry.lowering.ir.regions import gather, scatter
 from multientry.lowering.upstream.pytrees import pytree
 
@@ -26,7 +27,7 @@ def scan(
 
     # The first step stands apart, as it shows the shapes of the results.
     carried, firsts = advance(start, [x[0] for x in xs])
-    if isinstance(length, int) and length <= LONGEST_UNROLLED:
+    if isinstance(length, int) and length <= tuning.LONGEST_UNROLLED:
         rows = [firsts]
         for time in range(1, length):
             carried, row = advance(carried, [x[time] for x in xs])

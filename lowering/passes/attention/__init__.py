@@ -12,14 +12,13 @@ from collections.abc import Collection, Sequence
 import torch
 from attrs import evolve
 
+from multientry.lowering.ir import tuning
 from multientry.lowering.ir.graph import Function, Node, Op, Value, is_pointwise, pruned, walk
 from multientry.lowering.ir.layout import Layout
 from multientry.lowering.ir.writer import Writer, rewrite
 from multientry.lowering.passes.attention.masks import closing_mask, open_span, without_products
 
 aten = torch.ops.aten
-# Below this capacity, finding the filled part costs more than it saves.
-_SMALLEST_CAPACITY = 32
 
 
 def lower_attention(function: Function, layout: Layout) -> Function:
@@ -32,7 +31,7 @@ def lower_attention(function: Function, layout: Layout) -> Function:
 
     def is_cache(value: Value) -> bool:
         capacity = value.shape[-2]
-        return value in cached and isinstance(capacity, int) and capacity >= _SMALLEST_CAPACITY
+        return value in cached and isinstance(capacity, int) and capacity >= tuning.SMALLEST_CACHE
 
     def rule(writer: Writer, node: Node) -> Sequence[Value] | None:
         if node.op is Op.ATTENTION:
@@ -47,7 +46,7 @@ def lower_attention(function: Function, layout: Layout) -> Function:
 def _is_spoilt_cache(initial: Value) -> bool:
     """Whether state starts with NaN or infinity, and so has to be read whole."""
     data = initial.data
-    if data is None or not data.is_floating_point() or data.numel() < _SMALLEST_CAPACITY:
+    if data is None or not data.is_floating_point() or data.numel() < tuning.SMALLEST_CACHE:
         return False
     return data.itemsize > 1 and not all(map(math.isfinite, data.aminmax()))
 

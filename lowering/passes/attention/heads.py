@@ -10,6 +10,7 @@ from collections.abc import Collection, Sequence
 import torch
 from attrs import evolve, frozen
 
+from multientry.lowering.ir import tuning
 from multientry.lowering.ir.graph import (
     Function,
     Node,
@@ -23,8 +24,6 @@ from multientry.lowering.ir.sizes import Shape, equal, quotient
 from multientry.lowering.ir.writer import Writer, rewrite
 
 aten = torch.ops.aten
-# Outside these bounds, more operators cost more than the copy that they save.
-_MOST_ROWS, _MOST_HEADS, _SMALLEST_HEAD, _SMALLEST_SCORES = 16, 64, 32 * 2**10, 4 * 2**20
 
 
 def split_by_head(function: Function, state: Collection[Value]) -> Function:
@@ -46,17 +45,22 @@ def _by_head(writer: Writer, node: Node, state: Collection[Value]) -> Sequence[V
     left, right = node.args[:2]
     count, rows, nbytes = math.prod(right.shape[:-2]), left.shape[-2], writer.ranges.nbytes
     if not (
-        isinstance(count, int) and count <= _MOST_HEADS and math.prod(left.shape[:-2]) == count
+        isinstance(count, int)
+        and count <= tuning.MOST_HEADS
+        and math.prod(left.shape[:-2]) == count
     ):
         return None
-    if nbytes(right) < count * _SMALLEST_HEAD or node.result.shape[:-2] != right.shape[:-2]:
+    if (
+        nbytes(right) < count * tuning.SMALLEST_HEAD_BYTES
+        or node.result.shape[:-2] != right.shape[:-2]
+    ):
         return None
     heads = [_Head(writer, state, number, count) for number in range(count)]
     softmax = writer.producer(writer.unviewed(left), aten._softmax.default)
     try:
-        if isinstance(rows, int) and rows <= _MOST_ROWS:
+        if isinstance(rows, int) and rows <= tuning.FEW_ROWS:
             parts = [head.product(node, head.of(left, (1, *left.shape[-2:]))) for head in heads]
-        elif softmax and nbytes(left) >= _SMALLEST_SCORES:
+        elif softmax and nbytes(left) >= tuning.SMALLEST_SCORES_BYTES:
             parts = [head.product(node, head.weights(softmax, left.shape[-1])) for head in heads]
         else:
             return None

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import torch
 from attrs import frozen
 
+from multientry.lowering.ir import tuning
 from multientry.lowering.ir.graph import Node, Op, Value
 from multientry.lowering.ir.quantized import LINEAR
 from multientry.lowering.ir.sizes import Number, dense_strides, shape_of
@@ -19,8 +20,6 @@ from multientry.lowering.ir.writer import Writer, constant
 from multientry.lowering.upstream.symbolic import Min
 
 aten = torch.ops.aten
-# The windows copy the input for each place in the kernel, so more than this go in pieces.
-_MOST_ELEMENTS = 2**21
 
 
 @frozen(eq=False)
@@ -83,7 +82,7 @@ def _gathered(
         return writer.view(_joined(writer, parts), (*places, outputs))
 
     each = writer.ranges.upper(batch * math.prod(others)) * matrices.shape[2] * filters.groups
-    step = max(_MOST_ELEMENTS // each, 1)
+    step = max(tuning.MOST_ROUNDED_WINDOW_ELEMENTS // each, 1)
     if writer.ranges.at_most(count, step) or math.prod(kernel) == 1:
         return piece(0, count)
 

@@ -9,6 +9,7 @@ import torch
 from attrs import evolve, frozen
 from torch import Tensor, nn
 
+from multientry.lowering.ir import tuning
 from multientry.lowering.ir.evaluate import constant_cone
 from multientry.lowering.ir.graph import Function, Node, Op, Value, walk
 from multientry.lowering.passes.quantize.convolutions import windows_of
@@ -20,8 +21,6 @@ aten = torch.ops.aten
 _FEWEST_INPUTS = 16
 # A layer with fewer outputs, such as the router of a mixture of experts, is not worth 4 bits.
 _FEWEST_OUTPUTS = 32
-# A layer this large is worth the operators that rotate its input, for the faster kernels.
-_LARGE_WEIGHTS, _LARGE_OUTPUTS = 2**16, 128
 # Among large 4-bit layers, the smallest keep 8 bits, up to this share of the weights. The file is
 # then no larger than with a scale for each group.
 _WIDE_SHARE = 1 / 8
@@ -80,7 +79,9 @@ def select(
         # A table loses the most at 4 bits, and a recurrent layer's errors add up over time.
         is_robust = len(use) == 1 and id(tensor) not in tables | recurrent
         fits = inputs % GROUP_SIZE == 0 and tensor.numel() // inputs >= _FEWEST_OUTPUTS
-        is_large = tensor.numel() >= max(_LARGE_WEIGHTS, inputs * _LARGE_OUTPUTS)
+        is_large = tensor.numel() >= max(
+            tuning.LARGE_LAYER_WEIGHTS, inputs * tuning.LARGE_LAYER_OUTPUTS
+        )
         is_product = len(use) == 1 and uses.get(source) == use and id(tensor) not in recurrent
         rotates = is_product and fits and is_large
         own_bits = bits if is_robust and fits else 8

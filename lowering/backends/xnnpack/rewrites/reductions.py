@@ -1,0 +1,213 @@
+"""Reductions, a run of neighbouring dimensions at a time."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from multientry.lowering.backends.xnnpack.rewrites.table import rewrites
+from multientry.lowering.backends.xnnpack.rewrites.terms import Term
+from multientry.lowering.backends.xnnpack.subgraph import Fused
+from multientry.lowering.ir import tuning
+from multientry.lowering.ir.precision import LONGEST_FLOAT_PRODUCT, LONGEST_FLOAT_SUM
+from multientry.lowering.ir.sizes import Number
+
+aten = torch.ops.aten
+# A row is folded into this many columns, which fill a processor's vectors.
+_COLUMNS = range(64, tuning.SHORTEST_ROW - 1, -1)
+
+
+def _runs(x: Term, dims: Sequence[int] | None) -> list[tuple[int, int]]:
+    """The first and the last dimension of each run, from the innermost run outwards."""
+    rank = len(x.shape)
+    runs: list[tuple[int, int]] = []
+    for dim in sorted({dim % rank for dim in dims} if dims else range(rank), reverse=True):
+        last = runs.pop()[1] if runs and runs[-1][0] == dim + 1 else dim
+        runs.append((dim, last))
+    return runs
+
+
+def _kept(x: Term, first: int, last: int) -> tuple[Any, ...]:
+    return (*x.shape[:first], *[1] * (last + 1 - first), *x.shape[last + 1 :])
+
+
+def _by_runs(reduce: Callable[[Term, int, int], Term | None], x: Term, dims: Any) -> Term | None:
+    ranges = x.writer.ranges
+    is_large = ranges.upper(x.value.numel) >= tuning.FEWEST_TO_REARRANGE
+    if x.value.dtype != torch.float32 or not is_large or not ranges.at_most(1, x.value.numel):
+        return None
+    for first, last in _runs(x, dims):
+        if math.prod(x.shape[first : last + 1]) != 1:
+            reduced = reduce(x, first, last)
+            if reduced is None:
+                return None
+            x = reduced.view(*_kept(x, first, last))
+    return x
+
+
+def _columns(count: Number, is_exact: bool = False) -> int | None:
+    """How many columns a row can be folded into. An exact sum needs a power of two of rows."""
+    sizes = [n for n in _COLUMNS if isinstance(count, int) and count % n == 0 and count >= 12 * n]
+    fitting = [n for n in sizes if not is_exact or _is_power_of_two(count // n)]
+    # Whole vectors are quickest.
+    return max(fitting, key=lambda size: size % 16 == 0, default=None)
+
+
+def _is_power_of_two(count: Number) -> bool:
+    return isinstance(count, int) and count & (count - 1) == 0
+
+
+def _mean(x: Term, first: int, last: int) -> Term | None:
+    """XNNPACK's pool adds up whole rows, and is slow if they are short."""
+    outer, count, inner = x.around(first, last).shape
+    upper = x.writer.ranges.upper
+    if inner == 1 and (columns := _columns(count)) and count <= columns * LONGEST_FLOAT_SUM:
+        if len(x.shape) in (3, 4) and x.is_from_convolution() and count <= LONGEST_FLOAT_SUM:
+            return x.call(Fused.MEAN, first, last, shape=_kept(x, first, last))
+        folded = x.view(outer, 1, count // columns, columns)
+        means = folded.call(Fused.MEAN, 2, 2, shape=(outer, 1, 1, columns)).view(outer, columns)
+        return means.call(aten.mean.dim, (1,), False, None, shape=(outer,))
+    if upper(inner) >= tuning.SHORTEST_ROW and upper(count) <= LONGEST_FLOAT_SUM:
+        return x.call(Fused.MEAN, first, last, shape=_kept(x, first, last))
+    total = _sum(x, first, last)
+    return total and total / count
+
+
+def _sum(x: Term, first: int, last: int) -> Term | None:
+    """A sum of whole numbers has to be exact, which a mean times a count is not in general."""
+    rows, upper = x.around(first, last), x.writer.ranges.upper
+    outer, count, inner = rows.shape
+    if inner == 1 and (columns := _columns(count, is_exact=True)):
+        partial = _sum(x.view(outer, count // columns, columns), 1, 1)
+        return partial and _sum(partial.view(outer, columns), 1, 1)
+    # The kernel adds a row up in eight lanes, so that its total drifts more slowly.
+    if upper(count) > LONGEST_FLOAT_SUM * (8 if inner == 1 else 1):
+        partial = _sum(x, last, last) if first < last else None
+        return partial and _sum(partial.view(*_kept(x, last, last)), first, last - 1)
+    if inner == 1:
+        return rows.view(outer, count).call(aten.sum.dim_IntList, (1,), False, None, shape=(outer,))
+    if _is_power_of_two(count) and upper(inner) >= tuning.SHORTEST_ROW:
+        return x.call(Fused.MEAN, first, last, shape=_kept(x, first, last)) * count
+    if isinstance(count, int):
+        return x.scope.table(torch.ones(1, count)).matmul(rows)
+    return rows.call(aten.sum.dim_IntList, (1,), False, None, shape=(outer, inner))
+
+
+@rewrites(aten.mean.dim, rounds=True)
+def mean(x: Term, dims: Any, _keep: bool, _dtype: Any) -> Term | None:
+    return _by_runs(_mean, x, dims)
+
+
+@rewrites(aten.sum.dim_IntList)
+def sum_(x: Term, dims: Any, _keep: bool, _dtype: Any) -> Term | None:
+    return _by_runs(_sum, x, dims)
+
+
+@rewrites(aten.var.correction, rounds=True)
+def variance(wide: Term, dims: Any, correction: Any, _keep: bool) -> Term | None:
+    """Capture widens a tensor so that its squares neither overflow nor vanish."""
+    cast = wide.writer.producer(wide.writer.unviewed(wide.value), aten._to_copy.default)
+    if cast is None or correction != 0:
+        return None
+    x = wide.scope.term(cast.args[0]).view(*wide.shape)
+    if (centre := _by_runs(_mean, x, dims)) is None:
+        return None
+    rest = x - centre
+    squares, error = (_by_runs(_mean, each, dims) for each in (rest.square(), rest))
+    assert squares is not None and error is not None
+    spread = squares - error.square()
+    # It is in doubt if it is tiny, or has cancelled.
+    (squares / spread.clamp(0)).require_within(4)
+    (1e8 / spread).require_finite()
+    return spread
+
+
+def _maximum(x: Term, first: int, last: int) -> Term | None:
+    outer, count, inner = x.around(first, last).shape
+    if not isinstance(count, int):
+        return None
+    if x.writer.ranges.upper(inner) >= tuning.SHORTEST_ROW:
+        rows = x.view(outer, count, 1, inner)
+        return rows.call(Fused.MAXIMUM_OF_ROWS, shape=(outer, 1, 1, inner))
+    columns = _columns(count)
+    if columns and (folded := _maximum(x.view(outer, count // columns, columns * inner), 1, 1)):
+        x, count = folded, columns
+    if x.writer.ranges.upper(outer) < tuning.SHORTEST_ROW or count > _COLUMNS[0]:
+        rows = x.view(outer, count, inner).permute(0, 2, 1)
+        return rows.call(aten.amax.default, (2,), False, shape=(outer, inner))
+    rows = x.view(outer, count, inner).permute(1, 0, 2)
+    return _maximum(rows.view(1, count, outer * inner), 1, 1)
+
+
+@rewrites(aten.amax.default, aten.max.default)
+def greatest(x: Term, dims: Any = None, _keep: bool = False) -> Term | None:
+    result = _by_runs(_maximum, x, dims)
+    return result and x.require_no_nan() and result
+
+
+@rewrites(aten.amin.default, aten.min.default)
+def least(x: Term, dims: Any = None, _keep: bool = False) -> Term | None:
+    result = greatest(-x, dims)
+    return result and -result
+
+
+@rewrites(aten._softmax.default)
+def softmax(x: Term, dim: int, _widens: bool) -> Term | None:
+    """XNNPACK takes only the last dimension."""
+    return None if dim in (-1, len(x.shape) - 1) else _along_rows(_softmax, x, dim)
+
+
+@rewrites(aten._log_softmax.default, rounds=True)
+def log_softmax(x: Term, dim: int, _widens: bool) -> Term | None:
+    """Along rows, a probability that is too small for float32 raises a doubt."""
+
+    def write(rows: Term) -> Term:
+        return _softmax(rows).require_finite().apply(Fused.LOG).require_finite()
+
+    if dim in (-1, len(x.shape) - 1) or (largest := greatest(x, (dim,))) is None:
+        return _along_rows(write, x, dim)
+    below = x - largest.require_finite()
+    total = _by_runs(_sum, below.apply(Fused.EXP), (dim,))
+    return total and below - total.apply(Fused.LOG)
+
+
+def _softmax(rows: Term) -> Term:
+    return rows.call(aten._softmax.default, -1, False, shape=rows.shape)
+
+
+def _along_rows(write: Callable[[Term], Term], x: Term, dim: int) -> Term | None:
+    dim, ranges = dim % len(x.shape), x.writer.ranges
+    if not ranges.at_most(1, x.value.numel) or ranges.upper(x.shape[dim]) > LONGEST_FLOAT_PRODUCT:
+        return None
+    if dim == len(x.shape) - 1:
+        return write(x)
+    return write(x.around(dim, dim).permute(0, 2, 1)).permute(0, 2, 1)
+
+
+@rewrites(aten.cumsum.default, rounds=True)
+def cumsum(wide: Term, dim: int, _dtype: Any) -> Term | None:
+    """Within each block, a product with a triangle. The totals of the blocks stay in float64."""
+    writer = wide.writer
+    cast = writer.producer(writer.unviewed(wide.value), aten._to_copy.default)
+    is_widened = cast is not None and cast.args[0].dtype == torch.float32
+    dim = dim % len(wide.shape)
+    outer, count, inner = wide.around(dim, dim).shape
+    if cast is None or not is_widened or wide.value.dtype != torch.float64:
+        return None
+    if not isinstance(count, int) or (inner != 1 and count > _COLUMNS[0]):
+        return None
+    x, size = wide.scope.term(cast.args[0]).require_moderate(), min(count, _COLUMNS[0])
+    triangle = torch.ones(size, size).triu()
+    if inner != 1:
+        return x.scope.table(triangle.T).matmul(x.view(outer, count, inner))
+    blocks = -(-count // size)
+    rows = x.view(outer, count).pad(0, blocks * size - count).view(outer, blocks, size)
+    within = rows.matmul(x.scope.table(triangle))
+    if blocks == 1:
+        return within
+    totals = within.narrow(2, size - 1, 1).cast(torch.float64)
+    before = totals.call(aten.cumsum.default, 1, None, shape=totals.shape).apply(
+        aten.sub.Tensor, totals
+    )
+    return (within + before.cast(torch.float32)).view(outer, blocks * size).narrow(1, 0, count)

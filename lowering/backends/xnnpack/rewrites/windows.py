@@ -1,0 +1,164 @@
+"""Convolutions, pools and resizing, in the forms for which XNNPACK has fast kernels."""
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from multientry.lowering.backends.xnnpack.rewrites.table import rewrites
+from multientry.lowering.backends.xnnpack.rewrites.terms import Term
+from multientry.lowering.backends.xnnpack.subgraph import Fused
+from multientry.lowering.ir import tuning
+from multientry.lowering.ir.sizes import Number, dense_strides, plain, quotient
+
+aten = torch.ops.aten
+# XNNPACK has depthwise kernels for up to this many taps, on every processor.
+_MOST_TAPS = 25
+
+
+def _count(size: Number, kernel: int, stride: int, dilation: int = 1) -> Number:
+    return plain((size - dilation * (kernel - 1) - 1) // stride + 1)
+
+
+def _convolved(x: Term, weight: Term, bias: Term | None, *options: Any) -> Term:
+    stride, padding, dilation, groups = options
+    sizes = (size + 2 * side for size, side in zip(x.shape[2:], padding, strict=True))
+    shape = (x.shape[0], weight.shape[0], *map(_count, sizes, weight.shape[2:], stride, dilation))
+    args = (weight, bias, stride, padding, dilation, False, (0,) * len(stride), groups)
+    return x.call(aten.convolution.default, *args, shape=shape)
+
+
+@rewrites(aten.convolution.default)
+def convolution(x: Term, weight: Term, bias: Term | None, *options: Any) -> Term | None:
+    stride, padding, dilation, transposed, extra, groups = options
+    is_packed = weight.value.data is not None and (bias is None or bias.value.data is not None)
+    if not is_packed or not all(isinstance(side, int) for side in padding):
+        return None
+    if transposed:
+        is_plain = groups == 1 and set(dilation) == {1}
+        return _by_phase(x, weight, bias, stride, padding, extra) if is_plain else None
+    is_depthwise = 1 < groups == x.shape[1] == weight.shape[0]
+    if is_depthwise and math.prod(weight.shape[2:]) > _MOST_TAPS:
+        return _depthwise(x, weight, bias, stride, padding, dilation)
+    return None
+
+
+def _depthwise(x: Term, weight: Term, bias: Term | None, *options: Any) -> Term:
+    """A large kernel is a sum of small ones, each over its own slice of the padded input."""
+    (stride, padding, dilation), kernel = options, weight.shape[2:]
+    if math.prod(kernel) <= _MOST_TAPS:
+        return _convolved(x, weight, bias, *options, x.shape[1])
+    if x.value.is_static:
+        x = x.apply(Fused.CHANNELS_LAST)
+    x = x.pad(*(side for side in reversed(padding) for _ in range(2)))
+    counts = list(map(_count, x.shape[2:], kernel, stride, dilation))
+    widest = min(kernel[-1], _MOST_TAPS)
+    steps = (_MOST_TAPS // widest, widest)[-len(kernel) :]
+    parts = []
+    for starts in itertools.product(*map(range, [0] * len(kernel), kernel, steps)):
+        taps, part = weight.value.data, x
+        assert taps is not None
+        for axis, start in enumerate(starts):
+            size = min(steps[axis], kernel[axis] - start)
+            reach = (counts[axis] - 1) * stride[axis] + (size - 1) * dilation[axis] + 1
+            taps = taps.narrow(2 + axis, start, size)
+            part = part.narrow(2 + axis, start * dilation[axis], reach)
+        piece, no_padding = x.scope.table(taps, weight.value.names), (0,) * len(kernel)
+        part = _convolved(part, piece, bias, stride, no_padding, dilation, x.shape[1])
+        parts.append(part.view(*x.shape[:2], *counts))
+        bias = None
+    return functools.reduce(operator.add, parts)
+
+
+def _by_phase(x: Term, weight: Term, bias: Term | None, *options: Any) -> Term | None:
+    """A transposed convolution as a plain one, with channels for each place within a stride."""
+    (stride, padding, extra), data = options, weight.value.data
+    if len(stride) != 1 or weight.shape[2] % stride[0] or extra[0] > padding[0]:
+        return None
+    assert data is not None
+    (step,), (inputs, outputs, kernel) = stride, weight.shape
+    taps = data.view(inputs, outputs, kernel // step, step).flip(2).permute(3, 1, 0, 2)
+    phases = x.scope.table(taps.flatten(0, 1), weight.value.names)
+    if bias is not None and bias.value.data is not None:
+        bias = x.scope.table(bias.value.data.repeat(step), bias.value.names)
+    wide = _convolved(x, phases, bias, (1,), (kernel // step - 1,), (1,), 1)
+    batch, _, length = wide.shape
+    frames = wide.permute(0, 2, 1).view(batch, length * step, outputs)
+    kept = plain(length * step - 2 * padding[0] + extra[0])
+    strides = dense_strides(frames.shape)
+    cut = x.writer.take(
+        frames.value, (batch, kept, outputs), strides, padding[0] * outputs, apart=True
+    )
+    return x.scope.term(cut).permute_apart(0, 2, 1)
+
+
+@rewrites(aten.avg_pool2d.default)
+def average_pool(x: Term, kernel: Any, stride: Any, padding: Any, *options: Any) -> Term | None:
+    """A sum over each window, divided by its size. XNNPACK's own pool would lose NaN."""
+    rounds_up, counts_padding, divisor = options
+    kernel, stride, padding = ((each[0], each[-1]) for each in (kernel, stride or kernel, padding))
+    x = x.view(*(1, *x.shape)[-4:])
+    is_even = not rounds_up and (divisor or counts_padding or not any(padding))
+    numbers = (x.shape[1], *kernel, *stride, *padding, *(() if is_even else x.shape[2:]))
+    if not all(isinstance(number, int) for number in numbers):
+        return None
+    if not x.writer.ranges.at_most(1, x.value.numel):
+        return None
+    if is_even:
+        return _window_sums(x, kernel, stride, padding) / (divisor or math.prod(kernel))
+    rows, columns = (
+        _window_sizes(*along, rounds_up, counts_padding)
+        for along in zip(x.shape[2:], kernel, stride, padding, strict=True)
+    )
+    covered = (
+        (len(sizes) - 1) * step + size - 2 * side
+        for sizes, size, step, side in zip((rows, columns), kernel, stride, padding, strict=True)
+    )
+    below, right = (max(reach - size, 0) for reach, size in zip(covered, x.shape[2:], strict=True))
+    sums = _window_sums(x.pad(0, right, 0, below), kernel, stride, padding)
+    return sums / (divisor or x.scope.table(rows.unsqueeze(1)) * x.scope.table(columns))
+
+
+def _window_sizes(size: int, kernel: int, stride: int, padding: int, *flags: bool) -> torch.Tensor:
+    """What eager divides by, along one dimension."""
+    ones, options = torch.ones(1, 1, size), ((1, kernel), (1, stride), (0, padding), *flags)
+    sums, means = (aten.avg_pool2d(ones, *options, divisor) for divisor in (1, None))
+    return (sums / means).round().flatten()
+
+
+def _window_sums(x: Term, kernel: Sequence[int], stride: Any, padding: Any) -> Term:
+    """Down the rows alone they are sums of slices, and otherwise a depthwise convolution."""
+    channels = x.shape[1]
+    if kernel[1] == stride[1] == 1 and kernel[0] <= tuning.MOST_SLICES:
+        x = x.pad(0, 0, padding[0], padding[0])
+        count = _count(x.shape[2], kernel[0], stride[0])
+        (*outer, _, width), steps = x.shape, dense_strides(x.shape)
+        view = (*outer, count, width), (*steps[:2], stride[0] * width, 1)
+        rows = (x.writer.take(x.value, *view, row * width) for row in range(kernel[0]))
+        return functools.reduce(operator.add, map(x.scope.term, rows))
+    if min(kernel) > 1 and math.prod(kernel) > _MOST_TAPS:
+        across = _window_sums(x, (1, kernel[1]), (1, stride[1]), (0, padding[1]))
+        ones = x.scope.table(torch.ones(channels, 1, kernel[0], 1))
+        return _depthwise(across, ones, None, (stride[0], 1), (padding[0], 0), (1, 1))
+    ones = x.scope.table(torch.ones(channels, 1, *kernel))
+    return _depthwise(x, ones, None, tuple(stride), tuple(padding), (1, 1))
+
+
+@rewrites(aten.upsample_nearest2d.vec)
+def nearest(x: Term, size: Any, scales: Any) -> Term | None:
+    """By whole factors, each pixel's channels are a row that a product with ones repeats."""
+    batch, channels, height, width = x.shape
+    if size is not None:
+        scales = [quotient(new, old) for new, old in zip(size, (height, width), strict=True)]
+    is_whole = all(isinstance(n, int | float) and n >= 1 and n % 1 == 0 for n in scales)
+    # Eager finds a pixel by a product with the reciprocal, which is exact for a power of two.
+    if not is_whole or any(math.frexp(n)[0] != 0.5 for n in scales):
+        return None
+    down, across = map(int, scales)
+    pixels = x.permute(0, 2, 3, 1).view(batch * height, 1, width, 1, channels)
+    repeated = pixels * x.scope.table(torch.ones(down, 1, across, 1))
+    return repeated.view(batch, height * down * width * across, channels).permute(0, 2, 1)
