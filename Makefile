@@ -16,7 +16,7 @@ OLDEST = torch==2.13.0 executorch==1.5.1
 cpu_torch = { UV_HTTP_RETRIES=1 $(INSTALL) --quiet --torch-backend cpu $(firstword $(1)) || \
 	$(PY) -m pip install --quiet --no-deps --no-compile $(firstword $(1))+cpu; } 2>/dev/null
 
-.PHONY: demo test test-oldest test-aarch64 sweep speed-sweep programs lint bench clean
+.PHONY: demo test test-oldest test-aarch64 test-kotlin sweep speed-sweep programs lint bench clean
 .PRECIOUS: .venv/with-%
 
 demo: .venv/installed
@@ -31,6 +31,10 @@ test-oldest: .venv-oldest/installed
 # This also needs Debian's g++-aarch64-linux-gnu, qemu-user and pkg-config.
 test-aarch64: .venv/with-test build/aarch64/executorch
 	$(BIN)/python -m pytest $(PYTEST_FLAGS) tests/aarch64/replay_cases.py
+
+# This needs kotlinc and java, and a folder with the Android binding built for this machine.
+test-kotlin: .venv/with-test
+	ANDROID_BINDING=$(ANDROID_BINDING) $(BIN)/python -m pytest tests/multientry/bindings/run_kotlin.py
 
 sweep: .venv/with-test
 	$(BIN)/python tests/support/sweep.py --table docs/operators.md

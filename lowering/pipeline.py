@@ -23,7 +23,7 @@ from multientry.lowering.emit.container import assemble
 from multientry.lowering.emit.method import MethodSource, emit_method
 from multientry.lowering.emit.segments import Segments
 from multientry.lowering.ir.constants import weights_digest
-from multientry.lowering.ir.graph import Function, pruned
+from multientry.lowering.ir.graph import Function, pruned, walk
 from multientry.lowering.ir.layout import Layout
 from multientry.lowering.ir.observers import observed
 from multientry.lowering.ir.options import Options
@@ -49,6 +49,7 @@ from multientry.lowering.passes.quantize.program import quantize_weights
 from multientry.lowering.passes.quantize.weights import Weight
 from multientry.lowering.passes.scalars import lower_numbers
 from multientry.lowering.passes.schedule import schedule
+from multientry.lowering.upstream.kernels import has_kernel, is_custom
 from multientry.state.errors import Error
 from multientry.state.lines import MethodLines, pack_lines
 from multientry.state.manifest import FORMAT_VERSION, Manifest, Method
@@ -174,6 +175,8 @@ def _lower_method(entry: Entry, shared: _Shared) -> tuple[Method, Any]:
     source = MethodSource(placed, entry.signature, blocks, marker, name not in shared.for_runners)
     code, checks, shared.lines[name] = emit_method(source, scratch, state_bytes, shared.segments)
     slow = slow_kernel(function) if shared.options.backend == "xnnpack" else None
+    custom = {node.op for node in walk(function.body) if is_custom(node.op)}
+    missing = tuple(sorted(op.name() for op in custom if not has_kernel(op)))
     method = Method(
         name,
         entry.role,
@@ -183,6 +186,6 @@ def _lower_method(entry: Entry, shared: _Shared) -> tuple[Method, Any]:
         tuple(buffer.name for buffer in layout.buffers if layout.values[buffer.block] in written),
         numbers,
         checks,
-        evolve(costs.cost(placed, state, scratch.nbytes), slow=slow),
+        evolve(costs.cost(placed, state, scratch.nbytes), slow=slow, kernels_of_the_app=missing),
     )
     return method, code

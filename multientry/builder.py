@@ -24,7 +24,7 @@ from multientry.lowering.capture.model.script.modules import entry_point
 from multientry.lowering.capture.model.trees import map_leaves
 from multientry.lowering.ir.options import Options
 from multientry.lowering.pipeline import lower
-from multientry.notes import Note
+from multientry.notes import Note, notes_on
 from multientry.program import Program
 from multientry.progress import progress
 from multientry.state import limits
@@ -177,9 +177,8 @@ class Builder:
             if verify:
                 report("verify", "")
                 self_check.check(program)
-        for name, cost in program.costs.items():
-            if cost.slow:
-                warnings.warn(cost.slow.note(name), Note, stacklevel=2)
+        for text in notes_on(program._manifest):
+            warnings.warn(text, Note, stacklevel=2)
         return program
 
     def _add(self, entry: EntryPoint) -> None:

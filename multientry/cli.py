@@ -182,16 +182,23 @@ def inspect(
     method: Annotated[
         list[str] | None, Option(help="A method to draw. Repeat it for several.")
     ] = None,
+    operators: Annotated[
+        Path | None, Option(help="Write the kernels to this file, for a selective build.")
+    ] = None,
 ) -> None:
     """Show a program's methods, state, constants and costs, and audit it."""
     if method and picture is None:
         raise Error("--method chooses what to draw.", "Add --picture FILE.")
-    if picture is not None:
-        _check_output(picture, source=program)
+    for output in filter(None, (picture, operators)):
+        _check_output(output, source=program)
     from multientry.inspection.report import examine
     from multientry.inspection.tables import show_report
 
     report = examine(program)
+    if operators is not None:
+        from multientry.state.files import write_atomically
+
+        write_atomically(operators, [",".join(report.called("kernel")).encode()])
     if picture is not None:
         from multientry.inspection.picture import draw
 
@@ -230,6 +237,22 @@ def profile(
     if trace is not None:
         save_trace(done, trace)
         _say(f"\nWrote {trace}, which ui.perfetto.dev opens.")
+
+
+@app.command()
+def bindings(
+    program: Program,
+    language: Annotated[Literal["c", "cpp", "kotlin", "swift"], Option(help="The app's language.")],
+    output: Annotated[Path, Option("--output", "-o", help="The folder to write the code to.")],
+    name: Annotated[
+        str | None, Option(metavar="CLASS", help="The class's name. By default, the file's.")
+    ] = None,
+) -> None:
+    """Write typed code with which an app calls a program."""
+    from multientry.bindings import write_bindings
+
+    for path in write_bindings(program, language, output, name):
+        _say(f"Wrote {path}.")
 
 
 @app.command()

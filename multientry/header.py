@@ -1,10 +1,10 @@
-"""A typed C++ header for an exported file."""
+"""Writing the typed C++ header for an exported file, from Python."""
 
 import os
 from pathlib import Path
 
-from multientry.header.names import class_name
-from multientry.header.source import header_source
+from multientry.bindings.cpp.source import header_source
+from multientry.bindings.names import class_name
 from multientry.sessions.loading import read_manifest
 from multientry.state.files import write_atomically
 

@@ -19,9 +19,9 @@ class Item:
     A tensor is the start of `buffer`, and each of its sizes is fixed or names the hidden buffer
     that holds it. A number is the one element of `buffer`. A literal follows from the form alone.
 
-    The item exists only `when` each of these buffers holds its code. With `rows`, it stands for that
-    many, each of which has its position or its element of `keys` in place of the `*` in the name.
-    `row` says which row of the buffer holds an item, and is itself a buffer for an item with `rows`.
+    The item exists only `when` each of these buffers holds its code. With `rows`, it stands for
+    that many, and each has its position or its element of `keys` in place of the `*` in the name.
+    `row` says which of the buffer's rows holds an item, and is a buffer for an item with `rows`.
     """
 
     name: str

@@ -48,6 +48,8 @@ class Cost:
     kernel_operators: int = 0
     copies: tuple[Copy, ...] = ()
     slow: SlowKernel | None = None
+    # The custom operators for which stock ExecuTorch has no kernel.
+    kernels_of_the_app: tuple[str, ...] = ()
 
 
 @frozen

@@ -1,8 +1,20 @@
+import gc
+
 import pytest
 import torch
 
 from multientry.lowering.ir.observers import observing
 from multientry.lowering.ir.verifier import verify_graph
+
+# With all of PyTorch and transformers loaded, a full collection takes most of a second.
+gc.set_threshold(50_000, 20, 100)
+
+
+@pytest.fixture(autouse=True)
+def _brief_self_checks(request, monkeypatch):
+    """Most tests compare with eager themselves, so an export's own check can be brief."""
+    if request.path.parent.name != "verification":
+        monkeypatch.setattr("multientry.verification.self_check.LEAST_SECONDS", 0.05)
 
 
 @pytest.fixture(autouse=True)

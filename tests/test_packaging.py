@@ -121,7 +121,9 @@ def test_every_imported_library_is_declared_and_only_recipes_need_an_extra():
         extra = PROJECT["optional-dependencies"]["transformers"] if "/recipes/" in name else []
         declared = {re.match(r"[\w-]+", each)[0] for each in PROJECT["dependencies"] + extra}
         for library in libraries_of(path):
-            assert declared & set(providers[library]), f"{name} imports {library}"
+            assert declared & {each.replace("_", "-") for each in providers[library]}, (
+                f"{name} imports {library}"
+            )
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

@@ -66,7 +66,8 @@ PROMISED = {
     Report: dict.fromkeys(["atol", "compared", "loss", "refused", "rejected", "rtol"]),
     Cost: dict.fromkeys(
         ["copied", "copies", "delegated_operators", "kernel_operators", "scratch", "written"]
-    ),
+    )
+    | dict.fromkeys(["kernels_of_the_app", "slow"]),
     Copy: dict.fromkeys(["buffer", "line", "nbytes", "reason"]),
     Constant: dict.fromkeys(
         [

@@ -15,8 +15,9 @@ SOURCES = [
 BOUNDARIES = ("lowering/upstream/", "multientry/sessions/binding.py")
 # These are documented, although they start with an underscore.
 DOCUMENTED = {"_check", "_asdict", "_fields", "_make", "_replace", "_getframe", "_version"}
-# transformers chooses its attention by these, and the other two are Python's and NumPy's.
+# transformers chooses its attention by these, and the others are Python's and NumPy's.
 OTHER_LIBRARIES = {"_attn_implementation", "_experts_implementation", "_inst", "_rand"}
+OTHER_LIBRARIES |= {"_exit_callbacks"}
 
 
 def is_private(name):

@@ -100,7 +100,7 @@ class Instruction:
 
 @frozen
 class Plan:
-    """One method. `arenas` holds each arena's size under its number."""
+    """One method. `arenas` holds each arena's size under its number. `kernels` have overloads."""
 
     name: str
     values: tuple[Value, ...]
@@ -108,6 +108,7 @@ class Plan:
     outputs: tuple[int, ...]
     instructions: tuple[Instruction, ...]
     arenas: dict[int, int]
+    kernels: tuple[str, ...] = ()
 
     def tensors(self) -> dict[int, Tensor]:
         return {i: value for i, value in enumerate(self.values) if isinstance(value, Tensor)}
@@ -149,7 +150,8 @@ def _plan(table: Table) -> Plan:
         instructions += (_instruction(i, kernels, delegates, first) for i in chain.tables(2))
     arenas = {arena: size for arena, size in enumerate(table.numbers(8, "int64")) if arena}
     inputs, outputs = table.numbers(3, "int32"), table.numbers(4, "int32")
-    plan = Plan(table.text(0), values, inputs, outputs, tuple(instructions), arenas)
+    overloads = tuple(f"{op.text(0)}.{op.text(1)}".rstrip(".") for op in table.tables(6))
+    plan = Plan(table.text(0), values, inputs, outputs, tuple(instructions), arenas, overloads)
 
     lists = [inputs, outputs, *(instruction.args for instruction in instructions)]
     lists += (value.items for value in values if isinstance(value, Group))

@@ -1,7 +1,7 @@
 """The operations of `Op.SCALAR`, under the names of ExecuTorch's scalar operators.
 
-sympy takes a float for a real number, and would reorder sums and fold `v == v`. So each operation on
-a Python float is a node. None of them raises: the checks that Python makes are nodes of their own.
+sympy takes a float for a real number, and would reorder sums and fold `v == v`. So each operation
+on a float is a node. None of them raises: the checks that Python makes are nodes of their own.
 """
 
 import math

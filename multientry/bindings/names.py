@@ -1,4 +1,4 @@
-"""C++ identifiers for any names that Python allows."""
+"""Identifiers for any names that Python allows."""
 
 import re
 import unicodedata
@@ -32,13 +32,22 @@ TYPES = frozenset({"Error", "Result", "Snapshot", "Tensor", "TensorPtr", "Tensor
 MEMBERS = frozenset(
     {"fork", "get_state", "last_error", "load", "reset_state", "restore", "set_state", "snapshot"}
 )
-# What the header's includes declare at the top level with a capital, as a class's name has.
+# What the header's includes declare at the top level with a capital, as a class's name has,
 _GLOBALS = frozenset({"DIR", "FILE"})
+# and what the generated Kotlin and Swift refer to.
+_IN_APPS = """
+    Any Array AutoCloseable Bool Boolean Double Float Int Long Multientry Self Shaped String Type
+"""
+IN_APPS = frozenset(_IN_APPS.split())
+# Two numbers in a row stay apart.
+_BREAK = r"_[a-z]|(?<!\d)_\d"
 
 
-def identifiers(names: Sequence[str], taken: Iterable[str] = ()) -> list[str]:
-    """A distinct identifier for each name. One that C++ can take as it is never changes."""
-    used = {*_LANGUAGE, *TYPES, *taken}
+def identifiers(
+    names: Sequence[str], taken: Iterable[str] = (), keywords: Iterable[str] = _LANGUAGE | TYPES
+) -> list[str]:
+    """A distinct identifier for each name. One that the language can take never changes."""
+    used = {*keywords, *taken}
     spellings = [_spelled(name) for name in names]
     chosen: dict[int, str] = {}
     for index, name in enumerate(names):
@@ -55,6 +64,16 @@ def identifiers(names: Sequence[str], taken: Iterable[str] = ()) -> list[str]:
 def camel_case(name: str) -> str:
     words = "".join(word[:1].upper() + word[1:] for word in _ascii(name).split("_"))
     return words if words[:1].isalpha() else f"Program{words}"
+
+
+def lower_camel_case(names: Sequence[str], keywords: Iterable[str]) -> list[str]:
+    """Distinct identifiers in the habit of Kotlin and Swift."""
+    spellings = (re.sub(_BREAK, lambda found: found[0][1].upper(), _spelled(n)) for n in names)
+    return identifiers([each[0].lower() + each[1:] for each in spellings], (), keywords)
+
+
+def snake_case(name: str) -> str:
+    return re.sub("(?<=[a-z0-9])(?=[A-Z])", "_", name).lower().rstrip("_")
 
 
 def class_name(stem: str, requested: str | None) -> str:

@@ -20,6 +20,8 @@ from multientry.state.manifest import CONVERTER, Manifest
 from multientry.state.reports import FOR_KERNELS, Cost
 from multientry.state.signature import dtype_named
 
+_IN_THE_RUNTIME = ("executorch_prim::", "aten::sym_", "aten::_local_scalar_dense")
+
 
 @frozen
 class Report:
@@ -41,6 +43,14 @@ class Report:
         facts |= _own(self.manifest, self.plans) if self.manifest else _foreign(self.plans)
         findings = [{"rule": f.rule, "method": f.method, "message": str(f)} for f in self.findings]
         return facts | {"audit": {"passed": not findings, "findings": findings}}
+
+    def called(self, kind: str) -> list[str]:
+        """The kernels or the delegates that an app must link."""
+        calls = (each for plan in self.plans for each in plan.instructions if each.kind == kind)
+        kernels = {name for plan in self.plans for name in plan.kernels}
+        names = kernels if kind == "kernel" else {each.name for each in calls}
+        # The runtime itself computes with numbers.
+        return sorted(name for name in names if not name.startswith(_IN_THE_RUNTIME))
 
     def to_json(self) -> str:
         # JSON has no infinity, which a default value may be. It becomes a string.

@@ -38,6 +38,10 @@ def show_report(report: Report) -> None:
         show_costs({method.name: method.cost for method in report.manifest.methods})
     else:
         _show_calls(console, facts["methods"])
+    _section(console, "To link")
+    for kind in ("delegate", "kernel"):
+        names = ", ".join(report.called(kind)) or "none"
+        console.print(Padding.indent(_text(f"{kind}s: {names}"), 2))
     _show_verdict(console, report, has_state=bool(facts["buffers"]))
 
 

@@ -66,5 +66,5 @@ def _invented(spec: Spec, is_large: bool, whole: int, generator: torch.Generator
     if spec.type == "dict":
         return dict(zip(spec.keys, items, strict=True))
     if spec.type == "namedtuple":
-        return namedtuple("Arguments", map(str, spec.keys))(*items)  # type: ignore[misc]
+        return namedtuple("Arguments", map(str, spec.keys))(*items)
     return items if spec.type == "list" else tuple(items)

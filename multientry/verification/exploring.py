@@ -120,7 +120,8 @@ class Explorer:
                 break
             self._reached[name] *= _GROWTH
             yield "largest"
-        yield from ("middle", "middle")
+        yield "middle"
+        yield "middle"
 
     def _until_full(self, name: str) -> None:
         """Repeats a method that writes state, among calls that only read it, and then calls all."""
@@ -150,7 +151,7 @@ class Explorer:
         for values in ("nan", "inf") if self._methods[name].signature.inputs() else ():
             self._restart()
             if self._call(name, "any", 3):
-                call = self._sampled(name, "any", 3, values)  # type: ignore[arg-type]
+                call = self._sampled(name, "any", 3, values)
                 self._step(call, rejects_nan=True, must_be_new=True)
 
     def _restart(self) -> None:

@@ -30,8 +30,8 @@ def quiet() -> Iterator[None]:
         return record.thread != thread
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(contextlib.redirect_stdout(_OtherThreads(sys.stdout)))  # type: ignore[type-var]
-        stack.enter_context(contextlib.redirect_stderr(_OtherThreads(sys.stderr)))  # type: ignore[type-var]
+        stack.enter_context(contextlib.redirect_stdout(_OtherThreads(sys.stdout)))
+        stack.enter_context(contextlib.redirect_stderr(_OtherThreads(sys.stderr)))
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         for handler in logging.root.handlers:
             handler.addFilter(is_from_another_thread)

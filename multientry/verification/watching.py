@@ -108,4 +108,4 @@ def _thresholds(frame: FrameType) -> Iterator[int | float]:
             for step in line:
                 value = scope.get(step.argval) if isinstance(step.argval, str) else step.argval
                 if step.opname.startswith("LOAD") and type(value) in (int, float):
-                    yield value
+                    yield value  # type: ignore[misc]

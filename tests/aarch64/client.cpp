@@ -16,7 +16,7 @@ TensorPtr read_tensor() {
   std::size_t rank = 0;
   std::cin >> dtype >> rank;
   Integers shape(rank);
-  for (std::int64_t& size : shape) std::cin >> size;
+  for (std::size_t dim = 0; dim < rank; ++dim) std::cin >> shape[dim];
   TensorPtr tensor = zeros(dtype_named(dtype), shape);
   std::cin.ignore().read(static_cast<char*>(tensor->mutable_data_ptr()), tensor->nbytes());
   return tensor;
@@ -46,26 +46,35 @@ int fail(const std::string& message) {
 
 int main(int argc, char** argv) {
   const std::string path = argv[1];
-  const auto file = std::make_shared<Module>(path, Module::LoadMode::Mmap);
-  Status status = open_program(file, check_program(Source(path)));
+  const auto file = std::make_shared<File>(path, Module::LoadMode::Mmap);
+  Status status = file->open();
   if (!status.ok()) return fail(status.message);
   Interface expected{argv[2], false, {}, {}, {}, {}};
-  for (int at = 4; at < argc; ++at) expected.methods.push_back({argv[at], {}, {}});
+  std::map<std::string, std::size_t> places;
+  for (int at = 4; at < argc; ++at) {
+    places[argv[at]] = expected.methods.size();
+    expected.methods.push_back({argv[at], {}, {}, {}});
+  }
   Runtime runtime(file);
   if (status = runtime.load(expected); !status.ok()) return fail(status.message);
   const Block arena{ScalarType::Byte, {std::atoll(argv[3])}, 0};
   const TensorPtr state = tensor_on(runtime.shared_block(arena), arena.dtype, arena.shape);
-  if (!runtime.execute("reset_state", {}).ok()) return fail(runtime.explain("reset_state"));
+  if (runtime.method(places["reset_state"]).execute() != Error::Ok) return fail("reset_state");
 
   std::string name;
   for (std::size_t count = 0; std::cin >> name >> count;) {
-    std::vector<TensorPtr> tensors;
-    std::vector<EValue> arguments;
-    while (count-- > 0) arguments.emplace_back(*tensors.emplace_back(read_tensor()));
-    const auto results = runtime.execute(name.c_str(), arguments);
-    if (!results.ok()) return fail(runtime.explain(name));
-    for (const EValue& result : *results) write_value(result);
-    for (const EValue& argument : arguments) write_value(argument);
+    executorch::runtime::Method& method = runtime.method(places.at(name));
+    std::vector<TensorPtr> arguments;
+    for (std::size_t place = 0; place < count; ++place) {
+      if (method.set_input(*arguments.emplace_back(read_tensor()), place) != Error::Ok) {
+        return fail(name + " refused an argument");
+      }
+    }
+    if (method.execute() != Error::Ok) return fail(name + " failed");
+    for (std::size_t place = 0; place < method.outputs_size(); ++place) {
+      write_value(method.get_output(place));
+    }
+    for (const TensorPtr& argument : arguments) write_value(*argument);
     write_value(*state);
   }
 }

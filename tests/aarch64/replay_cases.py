@@ -19,7 +19,7 @@ from case import fresh
 from cpp_apps import run
 
 import multientry
-from multientry.header.source import support_code
+from multientry.bindings.cpp.source import support_code
 from multientry.sessions.arguments import flattener
 from multientry.sessions.loading import read_manifest
 from multientry.sessions.results import assembler

@@ -41,7 +41,7 @@ def test_most_files_run_on_the_oldest(tmp_path, backend):
     ("method", "backend"),
     [
         (
-            lambda s, x: F.interpolate(x[None, None], 2, None, "bicubic", antialias=True),
+            lambda s, x: F.interpolate(x.repeat(1, 1, 20, 20), 2, None, "bicubic", antialias=True),
             "portable",
         ),
         (lambda s, x: F.gelu(x, approximate="tanh"), [XnnpackPartitioner()]),

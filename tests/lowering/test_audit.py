@@ -400,7 +400,8 @@ def test_any_move_of_a_tensor_that_the_audit_passes_keeps_eagers_result(function
 
 @torch.library.custom_op("audited::split", mutates_args=["total"])
 def split(total: torch.Tensor, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    total.add_(x)
+    # Export cannot trace this body, so the call stays.
+    total.numpy()[...] += x.numpy()
     return x.relu(), -x.relu()
 
 

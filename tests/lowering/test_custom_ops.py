@@ -1,5 +1,7 @@
 """Mutating custom operators, through ExecuTorch's own cache kernel and ones that it lacks."""
 
+import ctypes
+
 import executorch.extension.llm.custom_ops.custom_ops  # noqa: F401  (registers llama::update_cache)
 import pytest
 import torch
@@ -67,18 +69,6 @@ def drain(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 drain.register_fake(lambda x: (x.new_empty(()), x.new_empty(())))
 
 
-@pytest.mark.parametrize("name", ["bump", "drain"])
-def test_a_kernel_that_only_the_app_has_is_named_by_load(name, tmp_path):
-    builder = multientry.Builder()
-    builder.buffer("total", torch.zeros(1024))
-    builder.method(lambda s: getattr(torch.ops.app, name)(s.total), name="step")
-    program = builder.export()
-    assert program.costs["step"].copied == 0
-    program.save(tmp_path / "model.pte")
-    with pytest.raises(multientry.Error, match=f"needs a kernel for app::{name}"):
-        multientry.load(tmp_path / "model.pte")
-
-
 @torch.library.custom_op("app::extremes", mutates_args=[])
 def extremes(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return x.min(), x.max()
@@ -87,11 +77,31 @@ def extremes(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 extremes.register_fake(lambda x: (x.new_empty(()), x.new_empty(())))
 
 
-@pytest.mark.parametrize("op", [drain, extremes])
-def test_an_op_may_have_a_result_that_nothing_uses(op, tmp_path):
+@pytest.mark.parametrize("op", [bump, drain, extremes])
+def test_a_body_in_pytorch_is_traced_through(op):
+    pair = Twins(module(total=torch.randn(8)), step=lambda s: op(s.total))
+    pair.call("step"), pair.call("step")
+
+
+@torch.library.custom_op("app::empty_out", mutates_args=["x"])
+def empty_out(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Export cannot follow an address, so this stands for a kernel that only the app has."""
+    found = x.min(), x.max()
+    ctypes.memset(x.data_ptr(), 0, x.nbytes)
+    return found
+
+
+empty_out.register_fake(lambda x: (x.new_empty(()), x.new_empty(())))
+
+
+@pytest.mark.parametrize("used", [slice(None), 1])
+def test_a_kernel_that_only_the_app_has_is_named_by_export_and_by_load(used, tmp_path):
     builder = multientry.Builder()
     builder.buffer("total", torch.zeros(1024))
-    builder.method(lambda s: op(s.total)[1], name="step")
-    builder.export().save(tmp_path / "model.pte")
-    with pytest.raises(multientry.Error, match="needs a kernel for app::"):
+    builder.method(lambda s: empty_out(s.total)[used], name="step")
+    with pytest.warns(UserWarning, match="step calls app::empty_out.*, so the app must link"):
+        program = builder.export(verify=False)
+    assert program.costs["step"].copied == 0
+    program.save(tmp_path / "model.pte")
+    with pytest.raises(multientry.Error, match="needs a kernel for app::empty_out"):
         multientry.load(tmp_path / "model.pte")

@@ -1,4 +1,4 @@
-"""Code that is not plain Python on tensors: TorchScript, NumPy, and operators of other libraries."""
+"""Code that is not plain Python on tensors: TorchScript, NumPy, and other libraries' operators."""
 
 import copy
 import tempfile
@@ -203,3 +203,14 @@ def test_a_cache_that_hooks_fill_and_modules_index():
         session = multientry.load(path)
         for x in torch.randn(5, 1, 4):
             assert_same(session.step(x), step(eager, x).detach())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_the_next_float_is_eagers(dtype):
+    values = torch.tensor(
+        [0, 1, -1, 0.3, -1e30, 2e-30, torch.inf, -torch.inf, torch.nan], dtype=dtype
+    )
+    x, goal = torch.cartesian_prod(values, values).T.contiguous()
+    pair = Twins(module(), step=(lambda s, x, goal: torch.nextafter(x, goal), (x, goal)))
+    exactly = {"rtol": 0, "atol": 0, "equal_nan": True}
+    torch.testing.assert_close(pair.session.step(x, goal), torch.nextafter(x, goal), **exactly)

@@ -54,9 +54,9 @@ REMEDIES = {
     "attention": (lambda s, x: attend(x, 0.1), "dropout_p=0", lambda s, x: attend(x, 0), IMAGES),
     "noise": (lambda s, x: torch.randn_like(x), "as an argument", lambda s, x: x, IMAGES),
     "antialias": (
-        lambda s, x: shrink(x, True),
+        lambda s, x: shrink(x.repeat(1, 1, 12, 12), True),
         "antialias=False",
-        lambda s, x: shrink(x, False),
+        lambda s, x: shrink(x.repeat(1, 1, 12, 12), False),
         IMAGES,
         ANY_BATCH,
     ),

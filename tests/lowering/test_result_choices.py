@@ -83,5 +83,12 @@ def test_the_result_may_depend_on_a_size_or_on_python_state():
 
 def test_too_many_kinds_of_result_are_refused(monkeypatch):
     monkeypatch.setattr(multientry.state.limits, "CHOICES", 3)
-    with pytest.raises(multientry.Error, match=r"(?s)lengths returns 4 kinds.*Stack a list"):
-        Twins(module(), lengths=(lengths, (LEVELS[0],)))
+
+    def named(s, x):
+        for limit in (-1, 1, 3):
+            if x[0] < limit:
+                return {f"below {limit}": x}
+        return {"above": x}
+
+    with pytest.raises(multientry.Error, match="named returns 4 kinds"):
+        Twins(module(), named=(named, (LEVELS[0],)))

@@ -29,7 +29,9 @@ ELEMENTWISE = {
         name: lambda x, name=name: getattr(x.abs(), name)()
         for name in ["log", "log2", "log1p", "sqrt", "rsqrt"]
     },
-    "asin and acos": lambda x: torch.stack([x.tanh().asin(), x.tanh().acos()]),
+    "asin and acos": lambda x: torch.stack(
+        [(x / 4).clamp(-1, 1).asin(), (x / 4).clamp(-1, 1).acos()]
+    ),
     "powers": lambda x: torch.stack([x.abs() ** 0.3, x**5, x**-2, 2.0**x]),
     "gelu": lambda x: F.gelu(x, approximate="tanh"),
     "prelu": lambda x: F.prelu(x, torch.linspace(-1, 1, 16)),

@@ -92,7 +92,8 @@ class Log(torch.nn.Module):
 builder = multientry.Builder(model := Log(), max_length=2**30)
 builder.method(model.add, example=(torch.ones(1),))
 builder.export(verify=False).save("log.pte")
-print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+# getrusage would count the memory of the process that started this one.
+print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])
 resource.setrlimit(resource.RLIMIT_AS, (2**32, 2**32))
 try:
     multientry.load("log.pte")

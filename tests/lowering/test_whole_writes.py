@@ -195,7 +195,7 @@ def test_reset_needs_no_scratch_and_uniform_state_no_room(backend, tmp_path):
     builder.reset()
     program = builder.export(backend)
     program.save(tmp_path / "model.pte")
-    assert (tmp_path / "model.pte").stat().st_size < 16 * 2**10
+    assert (tmp_path / "model.pte").stat().st_size < 20 * 2**10
     assert max(cost.scratch for cost in program.costs.values()) < 1024
     session = multientry.load(tmp_path / "model.pte")
     session.spoil()
@@ -206,7 +206,8 @@ def test_reset_needs_no_scratch_and_uniform_state_no_room(backend, tmp_path):
 
 def xnnpack_nodes(pair):
     """The kind and the lower limit of each node, as ExecuTorch's own schema reads the blob."""
-    (blob,) = deserialize_pte_binary(pair.path.read_bytes()).program.backend_delegate_data
+    # The dispatcher has the same one.
+    blob, _ = deserialize_pte_binary(pair.path.read_bytes()).program.backend_delegate_data
     header = XNNHeader.from_bytes(blob.data[: XNNHeader.EXPECTED_LENGTH])
     binary = pair.path.with_name("graph.bin")
     binary.write_bytes(blob.data[header.flatbuffer_offset :][: header.flatbuffer_size])

@@ -162,7 +162,6 @@ def test_an_adapters_folder_is_merged_into_its_base(tmp_path):
         (None, "names a model_type"),
         ({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}, "needs code of its own"),
         ({"model_type": "unheard_of"}, "unheard_of"),
-        ({"model_type": "resnet"}, "generates no text"),
     ],
 )
 def test_a_folder_that_cannot_be_exported_is_refused(config, words, tmp_path):
@@ -214,3 +213,27 @@ def test_the_runner_is_right_with_a_tokenizer_that_has_more_tokens_than_the_mode
     stock = TextLLMRunner(str(tmp_path / "a.pte"), str(tmp_path / "a.tokenizer.json"))
     expected = greedy(model, torch.tensor([larger.encode("Hello")]), 8)
     assert spoken(stock, "Hello", 8) == larger.decode(expected)
+
+
+def test_a_full_cache_drops_the_oldest_turn_and_keeps_the_system_prompt(exported, chat):
+    screen = chat("Hello", "And?", "Why?", "How?")
+    assert "dropped its oldest turn. The system prompt stays." in screen
+    assert len(replies(screen)) == 4
+
+
+def test_a_generation_config_that_cannot_be_parsed_is_named(tmp_path):
+    saved(tiny("llama", num_hidden_layers=1), tmp_path)
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": [2,]')
+    done = command("export", tmp_path, "-o", tmp_path / "chat.pte")
+    assert done.code == 2 and "generation_config.json" in done.err
+
+
+def test_a_model_that_no_recipe_takes_gets_code_that_exports_it(tmp_path):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    config = transformers.BertConfig(vocab_size=20, num_hidden_layers=1, **sizes)
+    transformers.BertForSequenceClassification(config).save_pretrained(tmp_path)
+    done = command("export", tmp_path, "-o", tmp_path / "model.pte")
+    message, code = done.err.split("\n\n")
+    assert done.code == 2 and "for sequence classification" in message
+    (tmp_path / "my_model.py").write_text(code)
+    assert command("export", f"{tmp_path}/my_model.py:builder", "-o", tmp_path / "m.pte").code == 0

@@ -21,7 +21,7 @@ def declared():
     builder.buffer("calls", torch.tensor(0))
     builder.buffer("log", torch.zeros(2, 8))
 
-    @builder.method(example=(torch.ones(64, 512),))
+    @builder.method(example=(torch.ones(96, 512),))
     def step(s, x):
         hidden = s[0](x).relu()
         ranked = hidden.sort(-1).values
@@ -29,7 +29,7 @@ def declared():
         s.calls += 1
         x.zero_()
 
-    @builder.method(example=(torch.ones(64, 512),))
+    @builder.method(example=(torch.ones(96, 512),))
     def project(s, x):
         wide = s[0](x)
         gated = wide.tanh()
@@ -61,7 +61,7 @@ def row_with(rows, text):
 
 
 def test_the_slow_line_comes_first_with_advice(path):
-    found = multientry.profile(multientry.load(path), "step", torch.randn(64, 512))
+    found = multientry.profile(multientry.load(path), "step", torch.randn(96, 512))
     first = found.lines[0]
     assert first.name.startswith("test_profile.py:") and "hidden.sort(-1)" in first.name
     assert "topk" in first.advice and first.delegated < 0.5
@@ -70,7 +70,7 @@ def test_the_slow_line_comes_first_with_advice(path):
 
 
 def test_each_line_inside_one_delegate_has_its_own_operators(path, tmp_path):
-    found = multientry.profile(multientry.load(path), "project", torch.randn(64, 512))
+    found = multientry.profile(multientry.load(path), "project", torch.randn(96, 512))
     found.save_trace(tmp_path / "trace.json")
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     ran = [
@@ -87,7 +87,7 @@ def test_each_line_inside_one_delegate_has_its_own_operators(path, tmp_path):
 
 
 def test_a_profile_starts_from_the_state_and_changes_nothing(path):
-    session, x = multientry.load(path), torch.ones(64, 512)
+    session, x = multientry.load(path), torch.ones(96, 512)
     session.step(x.clone())
     multientry.profile(session, "step", x=x)
     assert session.state["calls"] == 1 and x.all()

@@ -46,7 +46,7 @@ def channels_last(graph: Subgraph, node: Node) -> None:
 def view(graph: Subgraph, node: Node) -> None:
     x, shape = node.args
     if stays_last(graph, x):
-        graph.swapped[x] = graph.channels_last[x], *x.shape[:2]
+        graph.swapped[x] = graph.channels_last[x], x.shape[0], x.shape[1]
     if x in graph.swapped:
         graph.swapped[node.result] = graph.swapped[x]
         if _hold_last(graph, node.result):
@@ -69,7 +69,7 @@ def take(graph: Subgraph, node: Node) -> None:
     if cut is None:
         raise Unsupported
     if stays_last(graph, x):
-        graph.swapped[x] = graph.channels_last[x], *x.shape[:2]
+        graph.swapped[x] = graph.channels_last[x], x.shape[0], x.shape[1]
         if _slice_last(graph, node):
             return
     swap = _swap(cut)
@@ -106,7 +106,7 @@ def _slice_last(graph: Subgraph, node: Node) -> bool:
     number = graph.slice(
         graph.channels_last[x], _in_last_order(starts, 0), with_channels_last(kept)
     )
-    graph.swapped[result] = number, *kept[:2]
+    graph.swapped[result] = number, kept[0], kept[1]
     if not _hold_last(graph, result):
         graph.plain[result] = graph.reshape(graph.channels_first(number, kept), result.shape)
     return True
@@ -161,5 +161,9 @@ def pad(graph: Subgraph, node: Node) -> None:
 
 def _padded(graph: Subgraph, number: int, before: list[int], after: list[int], fill: float) -> int:
     shape = shape_of(map(sum, zip(graph.shape(number), before, after, strict=True)))
-    fields = {"pre_paddings": before, "post_paddings": after, "padding_value": float(fill)}
+    fields: dict[str, Any] = {
+        "pre_paddings": before,
+        "post_paddings": after,
+        "padding_value": float(fill),
+    }
     return graph.add(xnn.XNNStaticConstantPad, shape, input_id=number, **fields)

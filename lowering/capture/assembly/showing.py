@@ -1,6 +1,6 @@
 """How a session shows state that is stored as data, under the names that eager has for it.
 
-The names of the slots say how it is stored: `best?7` is an option of the choice `best`, `tracks.*.0`
+The slots' names say how it is stored: `best?7` is an option of the choice `best`, `tracks.*.0`
 is a column of the stack `tracks`, and `best@Track` is a row of the pool `Track`.
 """
 

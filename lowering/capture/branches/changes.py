@@ -90,10 +90,10 @@ class Changes:
             if containers.target_of(holder.owner) is holder.owner:
                 containers.forward(holder.owner, holder.owner.copy())
         values = {place: self._value_at(place) for place in self._kept_places()}
-        values |= {holder: holder.owner for holder in self._live(self._wholes.values())} | more
+        values |= {holder: holder.owner for holder in self._live(self._wholes.values())} | more  # type: ignore[arg-type]
         pieces = self.apart(values, lambda _, value: narrowed(value))
         leaves = ([leaf for _, leaf in own] for own in (pieces.numbers, pieces.tensors))
-        return dict(zip(values, put_together(pieces.skeleton, *leaves), strict=True))
+        return dict(zip(values, put_together(pieces.skeleton, *leaves), strict=True))  # type: ignore[arg-type]
 
     def drop_unlike(self, *sides: dict[Any, Any], is_strict: bool = False) -> None:
         """Without `is_strict`, a variable that both sides set stays, where there is data."""

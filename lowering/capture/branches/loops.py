@@ -40,7 +40,7 @@ from multientry.lowering.ir.sizes import plain, shape_of
 from multientry.state import limits
 
 _ATTEMPTS = 10
-# A short loop is not unrolled either, if tracing all of its turns would take this many runs of code.
+# A short loop is not unrolled either, if tracing its turns would take this many runs of code.
 _FEW_TURNS, _MANY_RUNS = 3, 40
 # A leaf's name, and one of its dimensions.
 _Size = tuple[str, int]
@@ -96,11 +96,11 @@ class Loop:
             if computes and is_long and self._may_roll(long_loop):
                 return self._roll(long_loop, position)
             nodes, runs = len(writer.nodes), -knowledge.runs
-            self.merged(
-                lambda at=position: progress.end == NEXT and self.take(at),
-                self.region,
-                length == math.inf,
-            )  # type: ignore[misc]
+
+            def go_on(at: int = position) -> bool | None:
+                return self.take(at) if progress.end == NEXT else False  # type: ignore[func-returns-value]
+
+            self.merged(go_on, self.region, length == math.inf)
             computes, runs = len(writer.nodes) > nodes, runs + knowledge.runs
 
     def take(self, position: Any) -> None:
@@ -368,7 +368,8 @@ class _Rolled:
         self, pairs: dict[str, Any], given: dict[str, Any], again: Any, is_new: bool
     ) -> tuple[Turns, dict[_Size, Counter], bool]:
         carried, symbols = self._carried, self._recorder.symbols
-        sizes, leaders, ints = {}, {}, []
+        sizes: dict[_Size, Counter] = {}
+        leaders, ints = {}, []
         for name in [name for name in pairs if name in carried.leaves]:
             first, last = pairs[name]
             start = given.get(name, first)
@@ -390,6 +391,8 @@ class _Rolled:
                 continue
             bound = carried.bounds[own] = evolve(carried.bounds[carried.leaders[own]])
             name = self._changes.name([*carried.like][int(re.findall(r"\d+", own[0])[1])])
+            # A stack's storage goes by the name of its list.
+            name = re.sub(r"(\.\d+)?\.target\.value$", "", name)
             are_settled &= turns.settle(size, bound, self._loop.bound(name), name)
             if (
                 are_settled
@@ -445,7 +448,7 @@ class _Rolled:
             for size in sizes.values()
         }
         exact = {
-            s: first + step * count
+            s: first + step * count  # type: ignore[operator]
             for s, (first, step) in changes.items()
             if is_whole and isinstance(step, int) and step > 0
         }

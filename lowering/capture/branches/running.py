@@ -3,7 +3,7 @@
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, NoReturn
 
 from attrs import evolve
@@ -26,9 +26,10 @@ from multientry.lowering.capture.python.data.loading import loaded
 from multientry.lowering.capture.python.data.objects import pool_all
 from multientry.lowering.capture.python.data.sequences import Comprehension, iterated, sequence_of
 from multientry.lowering.capture.python.hooks import HOOKS
+from multientry.lowering.capture.python.implicit import detoured
 from multientry.lowering.capture.python.numbers import is_symbolic
 from multientry.lowering.capture.python.syntax import BREAK, NEXT, Region, definition_of
-from multientry.lowering.capture.python.tracer import TRACER, internal
+from multientry.lowering.capture.python.tracer import TRACER, internal, unwatched
 from multientry.lowering.capture.tensors.copies import CopyNoticed
 from multientry.lowering.capture.tensors.recorder import Recorder
 from multientry.lowering.capture.tensors.reshapes import Reshapes
@@ -50,6 +51,7 @@ class Running:
         self.paths = recorder.symbols.paths = Paths(recorder, knowledge)
         self.handlers: list[Callable[[type[Exception]], bool]] = []
         self.symbols.is_caught = errors.is_caught
+        self._detours = ExitStack()
         self._scopes: list[Attributes] = []
         self._doubts: dict[Region, Doubts] = defaultdict(Doubts)
 
@@ -57,7 +59,8 @@ class Running:
     def active(self) -> Iterator[None]:
         token = TRACER.set(self)
         try:
-            yield
+            with self._detours:
+                yield
         finally:
             TRACER.reset(token)
 
@@ -69,10 +72,12 @@ class Running:
         is_just_made = id(code) in attributes.code and definition_of(code) is None
         if id(function) in attributes.met or is_just_made:
             return
-        count = len(attributes.tensors)
+        count, known = len(attributes.tensors), len(attributes.implicit)
         self._declarations.reached[id(function)] = function
         for each in (attributes, *self._scopes):
             internal(each.watch)(function)
+        # Each of these would cost a restart to find.
+        unwatched(self._detours.enter_context)(detoured(attributes.implicit[known:]))
         if len(attributes.tensors) > count:
             raise Restart(f"{code.co_qualname} reaches more tensors", outdated=Outdated.MODEL)
 

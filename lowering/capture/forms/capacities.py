@@ -73,7 +73,7 @@ def _images(steps: Iterable[Step], bounds: dict[Length, int]) -> dict[Length, An
 
 
 def _derived(steps: list[Step], bounds: Any, lengths: list[Length], traced: Any, given: Any) -> Any:
-    """Only such lengths have passed their bounds so far, so those that they follow from come first."""
+    """Only such lengths have passed their bounds, so those that they follow from come first."""
     growing = _widen([step for step in steps if step.target not in lengths], bounds, traced)
     found = {length: high for length in growing if (high := given(length)) is not None}
     return found or {length: _images(steps, bounds)[length] for length in lengths}

@@ -1,4 +1,4 @@
-"""Making the state that a call leaves like the state that others leave, so that they share a form."""
+"""Making the state that a call leaves like what others leave, so that they share a form."""
 
 from collections import deque
 from typing import Any
@@ -41,7 +41,7 @@ def make_alike(variables: Variables, knowledge: Knowledge) -> None:
     for each in lists:
         if not widening.is_fixed(each):
             widening.as_data(each)
-    grown = []
+    grown: list[Any] = []
     for index, (place, name) in enumerate(variables.places.items()):
         if knowledge.stores_data and holds_stand_ins(place[0]):
             value = missing(place) if values[index] is ABSENT else values[index]

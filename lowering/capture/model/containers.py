@@ -228,13 +228,14 @@ def containers_of(item: Any) -> list[Any]:
         return [Class(item)]
     if issubclass(kind, Tensor):
         return [Notes(item)]
-    base, members = native_base(kind), _members(kind)
+    base, members = native_base(kind), _members(kind)  # type: ignore[arg-type]
     found = [_PARTS[base](item)] if base in _PARTS else [item] * issubclass(kind, COLLECTIONS)
     if base is threading.local:
         found.append(threading.local.__getattribute__(item, "__dict__"))
     elif kind.__dictoffset__:
         own = object.__getattribute__(item, "__dict__")
-        found += [own[name] for name in REGISTRIES if name in own] * issubclass(kind, nn.Module)
+        registries = map(own.get, REGISTRIES if issubclass(kind, nn.Module) else ())
+        found += [each for each in registries if is_a(each, dict)]
         found += [] if own is item else [own]
     return [*found, _Fields(item, members)] if members else found
 
@@ -268,7 +269,7 @@ def _members(kind: type) -> dict[str, Any]:
 def blank_like(example: Any) -> Any:
     """A new object of this one's type, with nothing in its containers. It cannot be a tuple."""
     kind = type(example)
-    base: Any = native_base(kind)
+    base: Any = native_base(kind)  # type: ignore[arg-type]
     if base is functools.partial:
         return base.__new__(kind, print)
     new = base.__new__(kind)
@@ -279,7 +280,7 @@ def blank_like(example: Any) -> Any:
 
 def tuple_like(example: Any, items: Any) -> Any:
     kind = type(example)
-    return tuple.__new__(kind, items) if native_base(kind) is tuple else kind(list(items))
+    return tuple.__new__(kind, items) if native_base(kind) is tuple else kind(list(items))  # type: ignore[arg-type]
 
 
 def target_of(value: Any) -> Any:

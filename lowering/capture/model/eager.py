@@ -200,7 +200,12 @@ def copies(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         # its views, so both start from a detached tensor.
         alone = storages[key] is not None and users[storages[key]] == 1 and tensor.is_contiguous()
         twin = tensor.detach().clone() if alone else copy.deepcopy(tensor.detach(), memo)
-        twins[key] = nn.Parameter(twin, False) if isinstance(tensor, nn.Parameter) else twin
+        if type(twin) is Tensor and type(tensor) not in (Tensor, nn.Parameter):
+            # `detach` need not keep a subclass, whose `__torch_function__` is a part of the model.
+            twins[key] = twin.as_subclass(type(tensor))
+            vars(twins[key]).update(vars(tensor))
+        else:
+            twins[key] = nn.Parameter(twin, False) if isinstance(tensor, nn.Parameter) else twin
     return {name: twins[id(tensor)] for name, tensor in tensors.items()}
 
 

@@ -103,7 +103,7 @@ class Knowledge:
     # Holds the fields of the objects that lie in containers of run-time length.
     heap: SimpleNamespace = Factory(SimpleNamespace)
     pooled: dict[Any, Any] = Factory(dict)
-    # The ints that `max_length` bounds, as they become sizes: by name, or by the line that reads one.
+    # The ints that `max_length` bounds, as they become sizes: by name, or by the line that reads.
     bounded: set[str] = Factory(set)
     # The runs of code that went on multiplying paths and forms, all runs, and the latest merge that
     # failed, as a variable and a line.

@@ -1,6 +1,6 @@
 """Which code is the user's, and the line that it is on.
 
-The user's code is all but Python's library, PyTorch, the few libraries named here, and the exporter.
+The user's code is all but Python's library, PyTorch, the libraries named here, and the exporter.
 Where it is installed makes no difference.
 """
 
@@ -18,7 +18,7 @@ from typing import Any
 
 # What these keep from call to call changes no result.
 _LIBRARIES = {"torch", "numpy", "sympy", "mpmath", "z3", "attr", "attrs", "typing_extensions"}
-_LIBRARIES |= {"tqdm", "pytest", "_pytest"}
+_LIBRARIES |= {"triton", "executorch", "tqdm", "pytest", "_pytest"}
 _EXPORTER = ("multientry.lowering", "multientry.state", "multientry.sessions")
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
 # The code that calls a method. The frames outside it are not those of the method.

@@ -49,6 +49,10 @@ from multientry.lowering.upstream.tracing import FakeTensor, without_function_mo
 
 # Recurrent layers keep a private list of their own parameters, and refresh it as they run.
 _CACHES = {"_flat_weights", "_flat_weight_refs"}
+# Names alone lead from a model of a large library to most of that library. So only the nearest
+# functions are followed ahead, and any other when a trace is about to call it.
+_FOLLOWED_AHEAD = 128
+_SELDOM_IMPLICIT = ("__call__", "__del__", "__repr__", "__setstate__", "__getstate__")
 _SKIPPED = {*_CACHES, *REGISTRIES}
 _IMMUTABLE = (type(None), bool, int, float, complex, str, bytes, range, slice, type(...), Summary)
 _IMMUTABLE += (
@@ -62,9 +66,14 @@ _IMMUTABLE += (
     *SYMBOLIC,
 )  # type: ignore[assignment]
 # These hold other objects, and cannot be made to hold different ones.
-_LINKS = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType, staticmethod)
+_LINKS: tuple[type, ...] = (
+    types.MethodType,
+    types.BuiltinMethodType,
+    types.MethodWrapperType,
+    staticmethod,
+)
 _LINKS += (classmethod, property, frozenset, types.MappingProxyType, operator.methodcaller)  # type: ignore[assignment]
-_LINKS += tuple(type(view) for view in ({}.keys(), {}.values(), {}.items()))  # type: ignore[assignment]
+_LINKS += (type({}.keys()), type({}.values()), type({}.items()))
 _MACHINERY = (logging.Filterer, threading.Thread, PurePath, types.FrameType, types.TracebackType)
 _MACHINERY += (types.GetSetDescriptorType, types.MemberDescriptorType, types.GenericAlias)  # type: ignore[assignment]
 _MACHINERY += (types.WrapperDescriptorType, types.MethodDescriptorType, types.UnionType)  # type: ignore[assignment]
@@ -149,10 +158,10 @@ class Reach:
         self.natives: dict[int, Holder] = {}
         self.keyed_by_tensors: list[dict[Any, Any]] = []
         self.replaced: list[tuple[Any, Any, Any]] = []
-        # The user's functions that were followed, those of them that are properties, their code,
+        # The user's functions that were followed, those that Python may call, their code,
         # and all the names in that.
         self.followed: list[Any] = []
-        self.accessors: list[Any] = []
+        self.implicit: list[Any] = []
         self.code: set[int] = set()
         self.mentioned: set[str] = set()
 
@@ -171,6 +180,9 @@ class Reach:
         # An id stands for one object only while that object lives.
         self._alive: list[Any] = []
 
+        # The functions that are known to run.
+        self._called = {id(getattr(function, "__func__", function)) for function in functions}
+
         self._walk("", model, None)
         self.own = tuple(self.tensors)
         self._roots.update(holder.name(key) for holder in self.holders[:4] for key in holder.before)
@@ -186,7 +198,9 @@ class Reach:
 
     def extend(self, functions: Iterable[Any]) -> None:
         """Adds all that these functions reach."""
-        self._later.extend(("", function, None) for function in functions)
+        for function in functions:
+            self._called.add(id(function))
+            self._later.append(("", function, None))
         while self._later or self._optimisers or self._bare:
             while self._later:
                 self._walk(*self._later.popleft())
@@ -239,7 +253,10 @@ class Reach:
             if issubclass(kind, torch.optim.Optimizer) and id(item) not in self._groups:
                 self._optimisers.append((prefix, item, place))
                 continue
-            if issubclass(kind, _IMMUTABLE) and not _has_own_attributes(kind):
+            if issubclass(kind, _IMMUTABLE) and not _has_own_attributes(kind):  # type: ignore[arg-type]
+                continue
+            # `sys.modules` leads to all code. A method's own imports are followed by name.
+            if item is sys.modules or self._can_wait(item):
                 continue
             identity = (id(item.scope), item.name) if kind is Variable else id(item)
             self.met[identity] += 1
@@ -248,6 +265,10 @@ class Reach:
                 self._alive.append(item)
                 self._visit(prefix, item, place, knows_parameters)
 
+    def _can_wait(self, item: Any) -> bool:
+        is_far = len(self.followed) >= _FOLLOWED_AHEAD and id(item) not in self._called
+        return is_far and _is_users_function(item) and id(item) not in self.met
+
     def _visit(self, prefix: str, item: Any, place: Place | None, knows_parameters: bool) -> None:
         kind = type(item)
         if issubclass(kind, type):
@@ -255,7 +276,7 @@ class Reach:
             self._later.extend((prefix, maker, None) for maker in _makers(item))
         elif issubclass(kind, enum.Enum) or issubclass(kind, _IMMUTABLE):
             self._note_class(kind)
-            if _has_own_attributes(kind):
+            if _has_own_attributes(kind):  # type: ignore[arg-type]
                 self._hold_parts(prefix, item, None)
         elif issubclass(kind, types.ModuleType):
             self._note_module(prefix, item)
@@ -265,11 +286,10 @@ class Reach:
             self._link(prefix, [weakref.ref.__call__(item)])
         elif kind is property:
             parts = [f for f in (item.fget, item.fset, item.fdel) if f is not None]
-            self.accessors += filter(_is_users_function, parts)
             self._link(prefix, parts)
         elif kind in _LINKS:
             self._link(prefix, gc.get_referents(item))
-        elif not issubclass(kind, Tensor) and _has_data(kind):
+        elif not issubclass(kind, Tensor) and _has_data(kind):  # type: ignore[arg-type]
             self._note_class(kind)
             if issubclass(kind, nn.Module):
                 self.labels.setdefault(id(item), prefix[:-1])
@@ -426,6 +446,10 @@ class Reach:
         prefix = self._root(kind.__name__)
         self._later.append((prefix, containers.Class(kind), None))
         for name, member in vars(kind).items():
+            if type(member) is property:
+                self.implicit += filter(_is_users_function, (member.fget, member.fset, member.fdel))
+            elif name.endswith("__") and name not in _SELDOM_IMPLICIT:
+                self.implicit += filter(_is_users_function, [member])
             if name.endswith("__") and name not in _MAKERS and _is_code(member):
                 self._link(f"{prefix}{name}.", [member])
         for name, member in kind.__members__.items() if issubclass(kind, enum.Enum) else ():
@@ -497,7 +521,7 @@ def has_data(item: Any) -> bool:
     """Whether an object holds data of the model, as against being code or machinery."""
     kind = type(item)
     is_code = kind in _LINKS or issubclass(kind, (type, types.ModuleType, types.FunctionType))
-    return not is_code and not issubclass(kind, _IMMUTABLE) and _has_data(kind)
+    return not is_code and not issubclass(kind, _IMMUTABLE) and _has_data(kind)  # type: ignore[arg-type]
 
 
 def _is_code(value: Any) -> bool:

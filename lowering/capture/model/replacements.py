@@ -23,7 +23,7 @@ from multientry.lowering.upstream.caches import CACHED_FUNCTION, cache_key, cach
 from multientry.state.errors import Refusal
 
 RAISES_AS_PYTHON = True
-_SEQUENCE_ITERATORS = tuple(type(iter(each)) for each in ([], (), range(0), "", "é"))
+_SEQUENCE_ITERATORS = tuple(map(type, (iter([]), iter(()), iter(range(0)), iter(""), iter("é"))))
 # During a trace, this calls a cached function on a miss, and says whether to keep the result.
 ON_MISS: ContextVar[Callable[..., tuple[Any, bool]] | None] = ContextVar("on miss", default=None)
 
@@ -118,7 +118,7 @@ def replacement_for(item: Any, name: str) -> Any:
     with warnings.catch_warnings(action="ignore"):
         known = _with_attributes(item)
     return known or UnstorableObject(
-        f"advances {name}, a {kind.__name__} that outlasts the call, whose place a file cannot keep.",
+        f"advances {name}, a {kind.__name__} that outlasts the call. A file cannot keep one.",
         "Keep the items in a list, and the position in a number.",
     )
 

@@ -64,10 +64,10 @@ class UnstorableObject:
     """Takes the place of what a file cannot keep or compute. That matters only if it is used."""
 
     def __init__(self, cause: str, remedy: str) -> None:
-        vars(self).update(_cause=cause, _remedy=remedy)
+        vars(self).update(why=(cause, remedy))
 
     def refuse(self, *_args: Any, **_kwargs: Any) -> NoReturn:
-        raise Refusal(self._cause, self._remedy)
+        raise Refusal(*vars(self)["why"])
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("__"):

@@ -86,7 +86,8 @@ def select(condition: Any, if_true: Any, if_false: Any, span: Span | None = None
     if kind_of_number(if_true) is int:
         return integers.select(condition, if_true, if_false)
     floats = TRACER.get().recorder.floats
-    return number(floats.select(*map(expression, (condition, if_true, if_false)), span), float)
+    test, first, second = map(expression, (condition, if_true, if_false))
+    return number(floats.select(test, first, second, span), float)
 
 
 def extreme(is_largest: bool, best: Any, other: Any) -> Any:

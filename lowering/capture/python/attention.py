@@ -1,4 +1,4 @@
-"""`flex_attention` as plain attention. Its own code would compile the functions that it is given."""
+"""`flex_attention` as plain attention. Its own code would compile the functions that it gets."""
 
 import functools
 import math

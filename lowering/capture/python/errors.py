@@ -69,7 +69,8 @@ def names_stand_in(error: BaseException) -> bool:
 
 
 def _subclasses(kind: type) -> list[type]:
-    return [kind, *(inner for each in kind.__subclasses__() for inner in _subclasses(each))]
+    direct: list[type] = kind.__subclasses__()
+    return [kind, *(inner for each in direct for inner in _subclasses(each))]
 
 
 def unset_name(error: NameError) -> str:
@@ -121,7 +122,7 @@ class Catching:
 
 
 def _may_be(kind: type[Exception], named: Any) -> bool:
-    return kind is Exception or issubclass(kind, named)
+    return named != () and (kind is Exception or issubclass(kind, named))
 
 
 def caught(error: BaseException | None = None) -> None:
@@ -137,7 +138,8 @@ class _Guarded:
     """A context manager that may end an error, as `contextlib.suppress` does."""
 
     def __init__(self, manager: Any) -> None:
-        self._manager, self._catching = manager, Catching()
+        self._manager = manager
+        self._catching = Catching(lambda: Exception if _may_end_errors(manager) else ())
 
     def __enter__(self) -> Any:
         entered = type(self._manager).__enter__(self._manager)
@@ -152,11 +154,24 @@ class _Guarded:
 
 def manager(given: Any) -> Any:
     """What a `with` statement enters."""
+    is_stack = type(given) is contextlib.ExitStack
+    return _Guarded(given) if is_stack or _may_end_errors(given) else given
+
+
+def _may_end_errors(given: Any) -> bool:
+    if type(given) is contextlib.ExitStack:
+        exits = (leave for _, leave in given._exit_callbacks)  # type: ignore[attr-defined]
+        return any(
+            _may_end_errors(leave.__self__)
+            if getattr(leave, "__name__", "") == "__exit__"
+            else type(leave) is not FunctionType or _may_return_true(code_of(leave))
+            for leave in exits
+        )
     leave = getattr(type(given), "__exit__", None)
     # The generator behind `contextmanager` has a `try` of its own, if it catches anything.
     if type(leave) is not FunctionType or type(given) is _GENERATOR_MANAGER:
-        return given
-    return _Guarded(given) if _may_return_true(code_of(leave)) else given
+        return False
+    return _may_return_true(code_of(leave))
 
 
 _GENERATOR_MANAGER = type(contextlib.contextmanager(lambda: iter(()))())

@@ -1,6 +1,7 @@
 """What rewritten code calls. In any thread but the one that exports, each does what Python does."""
 
 import builtins
+import contextlib
 import enum
 import functools
 import logging
@@ -43,7 +44,12 @@ from multientry.lowering.capture.python.sourceless import (
 )
 from multientry.lowering.capture.python.syntax import Region
 from multientry.lowering.capture.python.tracer import TRACER, internal, unwatched
-from multientry.lowering.upstream.tracing import CALLS_USERS_CODE, DECORATORS, uncompiled
+from multientry.lowering.upstream.tracing import (
+    CALLS_USERS_CODE,
+    DECORATORS,
+    FakeTensor,
+    uncompiled,
+)
 from multientry.state.errors import Refusal
 
 RAISES_AS_PYTHON = True
@@ -106,6 +112,8 @@ class Hooks(Rewritten):
         code, module = code_of(function), function.__globals__.get("__name__") or ""
         if module == DECORATORS and "func" in code.co_freevars:
             return self._decorated(function)
+        if code is _MAKES_MANAGER:
+            return contextlib.contextmanager(self.callee(function.__wrapped__))
         if module == logging.__name__ and code.co_name in _LOGGING:
             return unwatched(text.for_a_reader(function))
         is_users, tracer = is_users_module(module), TRACER.get()
@@ -271,6 +279,7 @@ def _apply(apply: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return apply(*map(traced, args) if torch.is_grad_enabled() else args, **kwargs)
 
 
+_MAKES_MANAGER = contextlib.contextmanager(lambda: iter(())).__code__
 _STAND_INS = {
     id(function): own
     for function, own in (
@@ -280,5 +289,7 @@ _STAND_INS = {
         | data.STAND_INS
         | attention.STAND_INS
         | numpy_numbers.STAND_INS
+        # A fake tensor's own loops over the elements, where no mode sees it.
+        | {FakeTensor.tolist: torch.Tensor.tolist}
     ).items()
 }

@@ -20,7 +20,6 @@ from datetime import date, datetime
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
-from multientry.lowering.capture.model.attributes import Attributes
 from multientry.lowering.capture.model.bytecode import Detour, code_of
 from multientry.lowering.capture.model.interrupts import Outdated, Restart
 from multientry.lowering.capture.model.lines import is_users_frame, line_text
@@ -36,7 +35,6 @@ RAISES_AS_PYTHON = True
 _LOCK = threading.Lock()
 # How many exports need each function's detour.
 _USERS: Counter[Any] = Counter()
-_SELDOM_IMPLICIT = ("__call__", "__del__", "__repr__", "__setstate__", "__getstate__")
 # Python takes nothing but its own types from these.
 _CONVERSIONS = {f"__{name}__" for name in "bool index int float hash str repr format".split()}  # noqa: SIM905
 _THREADS = (threading.Thread.start, concurrent.futures.ThreadPoolExecutor.submit)
@@ -45,12 +43,6 @@ _THREAD_CODE = {id(function.__code__) for function in _THREADS}
 _UNREPEATABLE = {*CLOCKS, time.localtime, time.gmtime, time.strftime, datetime.now, date.today}
 _UNREPEATABLE |= {datetime.utcnow, datetime.today, input}
 _OWNERS = (type(time), type)
-
-
-def likely_implicit(attributes: Attributes) -> list[Any]:
-    """The special methods and the properties, which would each cost a restart to find."""
-    special = (f for f in attributes.followed if code_of(f).co_name.startswith("__"))
-    return [*(f for f in special if f.__name__ not in _SELDOM_IMPLICIT), *attributes.accessors]
 
 
 @contextmanager
@@ -123,7 +115,7 @@ class ImplicitCalls(Watcher):
 
     def __init__(self) -> None:
         self._harmless: dict[int, CodeType] = {}
-        self._import: FrameType | None = None
+        self._aside: FrameType | None = None
         # While PyTorch may call back: what to enter for the user's code, and the frame that did.
         self._callback: Callable[[], AbstractContextManager[Any]] | None = None
         self._entered: list[tuple[FrameType, ExitStack, Any]] = []
@@ -150,9 +142,9 @@ class ImplicitCalls(Watcher):
             self._callback = earlier
 
     def __call__(self, frame: FrameType, event: str, arg: Any) -> None:
-        if self._import is not None:
-            if event == "return" and frame is self._import:
-                self._import = None
+        if self._aside is not None:
+            if event == "return" and frame is self._aside:
+                self._aside = None
         elif event == "call":
             if self._callback is not None and is_users_frame(frame):
                 stack = ExitStack()
@@ -172,8 +164,10 @@ class ImplicitCalls(Watcher):
 
     def _look_at(self, frame: FrameType) -> None:
         code = frame.f_code
-        if frame.f_globals.get("__name__") == "importlib._bootstrap":
-            self._import = frame
+        # Neither an import nor a callback of the garbage collector is a part of the call.
+        is_collecting = any(getattr(each, "__code__", None) is code for each in gc.callbacks)
+        if is_collecting or frame.f_globals.get("__name__") == "importlib._bootstrap":
+            self._aside = frame
             return
         if id(code) in _THREAD_CODE:
             caller = frame.f_back

@@ -45,7 +45,7 @@ class Loads(ast.NodeTransformer):
 
     def visit_Return(self, node: ast.Return) -> ast.AST:
         """The result of a region stays as it is until it leaves the user's function."""
-        parts = getattr(node.value, "elts", ())
+        parts: list[ast.expr] = getattr(node.value, "elts", [])
         is_passed_on = len(parts) == 2 and getattr(parts[1], "id", "").startswith(OURS)
         return node if is_passed_on else self.generic_visit(node)
 

@@ -108,7 +108,7 @@ class RunTimeNumber(StandIn):
     def item(self) -> Any:
         if not self.numpy_type:
             raise AttributeError(f"{self.kind.__name__!r} object has no attribute 'item'")
-        return type(self)(self.node)
+        return type(self)(self.node)  # type: ignore[call-arg]
 
     def conjugate(self) -> Any:
         return self.real
@@ -128,7 +128,7 @@ class RunTimeInt(RunTimeNumber, _SymInt):
 
 
 class RunTimeFloat(RunTimeNumber, _SymFloat):
-    """If `ratio` has two ints, rounding this float to an int gives what rounding their ratio does."""
+    """If `ratio` has two ints, rounding this float gives what rounding their ratio does."""
 
     kind, imag = float, 0.0
     ratio: tuple[Any, Any] | None = None

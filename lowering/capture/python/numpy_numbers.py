@@ -35,7 +35,12 @@ _RENAMED |= {
     "left_shift": "bitwise_left_shift",
 }
 _RENAMED |= {"right_shift": "bitwise_right_shift"}
-_OPERATORS = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "truediv": np.true_divide}
+_OPERATORS: dict[str, Any] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "truediv": np.true_divide,
+}
 _OPERATORS |= {
     "floordiv": np.floor_divide,
     "mod": np.remainder,
@@ -124,7 +129,7 @@ def looked_up(table: np.ndarray, position: Any) -> Any:
     return _cast(table.dtype.type)(torch.tensor(table)[position].item())
 
 
-_OWN = {np.clip: _clip, np.round: _round, np.around: _round}
+_OWN: dict[Any, Any] = {np.clip: _clip, np.round: _round, np.around: _round}
 _OWN |= {kind: _cast(kind) for kind in (np.float64, np.float32, np.int64)}
 STAND_INS = {function: _when_symbolic(function, own) for function, own in _OWN.items()}
 RunTimeNumber.__array_ufunc__ = _ufunc  # type: ignore[attr-defined]

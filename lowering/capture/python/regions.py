@@ -55,7 +55,7 @@ class Regions(ast.NodeTransformer):
             one = call.args[1].body
             one.elt, one.generators[0].target, one.generators[0].ifs = made, part.target, part.ifs
             call.args[0] = _as_sequence(part.iter)
-            call.args += [ast.Constant(is_nested), ast.Constant(astuple(region))]
+            call.args += [ast.Constant(is_nested), ast.Constant(astuple(region))]  # type: ignore[arg-type]
             for each in (call, one, one.generators[0].iter):
                 ast.copy_location(each, node)
             made = call
@@ -109,7 +109,7 @@ class Regions(ast.NodeTransformer):
         """The function returns how the block ended, and the code after it ends that way too."""
         is_loop = region.kind == "loop"
         head = [first.target if isinstance(first, ast.For) else first.test] if is_loop else []
-        names = sorted({name for each in head + block for name in syntax.assigned_names(each)})
+        names = sorted({name for each in head + block for name in syntax.assigned_names(each)})  # type: ignore[arg-type]
         names = [name for name in names if not name.startswith(OURS)]
         scopes = {name: "global" if name in self._globals else "nonlocal" for name in names}
         declared = "".join(f"{scope} {name}; " for name, scope in scopes.items())

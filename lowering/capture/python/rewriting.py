@@ -73,7 +73,7 @@ def _links(chain: ast.Compare) -> ast.expr:
         if index < len(chain.ops) - 1 and not _is_simple(right):
             right = hook("keep_middle", right)
         parts.append(ast.copy_location(ast.Compare(copy.copy(left), [op], [right]), chain))
-    return ast.copy_location(ast.BoolOp(ast.And(), parts), chain)
+    return ast.copy_location(ast.BoolOp(ast.And(), [*parts]), chain)
 
 
 def _guard(test: ast.expr, wanted: bool, kind: str) -> ast.expr:

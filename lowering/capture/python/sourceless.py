@@ -72,7 +72,7 @@ def _compared(code: CodeType) -> list[dis.Instruction]:
 
 
 def is_generated(code: CodeType) -> bool:
-    """Whether it is a method that dataclasses, attrs or namedtuple wrote, which only moves fields."""
+    """Whether it is a method that dataclasses, attrs or namedtuple wrote to move fields."""
     is_special = code.co_name.startswith("__") or code.co_name == "<lambda>"
     return is_special and code.co_filename.startswith(("<string>", "<attrs"))
 

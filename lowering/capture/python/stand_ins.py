@@ -46,7 +46,7 @@ class UnknownTime(UnstorableObject):
     def __repr__(self, *_spec: Any) -> str:
         return "?" if text.leaves_blank() else self.refuse()
 
-    def __float__(self) -> float:
+    def __float__(self) -> float:  # type: ignore[override]
         return 0.0 if text.leaves_blank() else self.refuse()
 
     __str__ = __format__ = __repr__  # type: ignore[assignment]

@@ -1,7 +1,7 @@
 """Text that is made from a value known only at run time.
 
-Most of it is for a log or an error, so it is made only if the code looks at it. Then each value that
-is in it gets a path of its own, and one that may have too many is refused.
+Most of it is for a log or an error, so it is made only if the code looks at it. Then each value
+in it gets a path of its own, and one that may have too many is refused.
 """
 
 import operator
@@ -32,7 +32,8 @@ class NeedsText(Refusal):
 @contextmanager
 def with_blanks() -> Iterator[list[bool]]:
     """Inside, a run-time value shows as a blank. The list gets an item for each."""
-    token = _BLANKS.set(blanks := [])
+    blanks: list[Any] = []
+    token = _BLANKS.set(blanks)
     try:
         yield blanks
     finally:

@@ -87,6 +87,22 @@ def exp2(recorder: Recorder, x: Tensor) -> Tensor:
     return torch.pow(2.0, x)
 
 
+@rule(aten.nextafter.default)
+def nextafter(recorder: Recorder, x: Tensor, goal: Tensor) -> Any:
+    """A step of just over half a unit in the last place rounds to the neighbour."""
+    dtype = torch.result_type(x, goal)
+    if dtype not in (torch.float32, torch.float64):
+        return NotImplemented
+    x, goal, limits = x.to(dtype), goal.to(dtype), torch.finfo(dtype)
+    half = limits.eps / 2
+    moved = torch.where((goal > x) == (x > 0), x + x * (half + half * limits.eps), x * (1 - half))
+    moved = torch.where(x.isinf(), x.sign() * limits.max, moved)
+    # Near 0 the floats are evenly spaced. A delegate would take that step for 0.
+    stepped = x.double() + (goal - x).sign().double() * (limits.tiny * limits.eps)
+    moved = torch.where(x.abs() <= limits.tiny, stepped.to(dtype), moved)
+    return torch.where(x.isnan() | goal.isnan(), math.nan, torch.where(x == goal, goal, moved))
+
+
 @rule(aten.hypot.default)
 def hypot(recorder: Recorder, x: Tensor, y: Tensor) -> Tensor:
     x, y, dtype = _promoted(x.abs(), y.abs())

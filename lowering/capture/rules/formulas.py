@@ -103,7 +103,7 @@ def pad_circular(recorder: Recorder, x: Tensor, sides: Any) -> Any:
     if not all(0 <= side <= sizes[place // 2] for place, side in enumerate(sides)):
         return NotImplemented
     for place, size in enumerate(sizes):
-        dim, before, after = -1 - place, *sides[2 * place : 2 * place + 2]
+        dim, before, after = -1 - place, sides[2 * place], sides[2 * place + 1]
         x = torch.cat([x.narrow(dim, size - before, before), x, x.narrow(dim, 0, after)], dim)
     return x
 

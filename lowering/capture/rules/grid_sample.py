@@ -60,7 +60,8 @@ def _sample_by_rows(recorder: Recorder, x: Tensor, grid: Tensor, options: Any) -
     # The neighbours come first, so that the arithmetic runs along the points.
     points = grid.permute(3, 0, 1, 2).flatten(2).unsqueeze(1)
     (columns, across), (rows, down) = (
-        _neighbours(points[dim], size, *options, dim=0) for dim, size in enumerate((width, height))
+        _neighbours(points[dim], size, *options, dim=0)
+        for dim, size in enumerate((width, height))  # type: ignore[misc]
     )
     columns, rows = (columns.clamp(-1, width) + 1).long(), (rows.clamp(-1, height) + 1).long()
     starts = (rows + torch.arange(batch).unsqueeze(1) * (height + 2)) * (width + 2)

@@ -1,4 +1,4 @@
-"""The two operators behind `torch.amp.GradScaler`, which have neither a kernel nor a decomposition."""
+"""The two operators behind `torch.amp.GradScaler`, which have no kernel or decomposition."""
 
 import torch
 from torch import Tensor

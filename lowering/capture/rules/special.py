@@ -116,11 +116,14 @@ def _bessel(order: int, is_scaled: bool, recorder: Recorder, x: Tensor) -> Tenso
     for k in range(1, split):
         asymptotic.append(asymptotic[-1] * ((2 * k - 1) ** 2 - 4 * order) / (8 * k))
 
+    # Eager overflows where this factor does.
+    dtype = torch.promote_types(x.dtype, torch.float32)
+
     def evaluate(x: Tensor) -> Tensor:
         size = x.abs()
         near = _polynomial(size * size / 4, powers) * (size / 2 if order else 1)
         far = _polynomial(1 / size, asymptotic) / (2 * math.pi * size).sqrt()
-        near, far = (near / size.exp(), far) if is_scaled else (near, far * size.exp())
+        near, far = (near / size.exp(), far) if is_scaled else (near, far * size.to(dtype).exp())
         return torch.where(size < split, near, far) * (x.sign() if order else 1)
 
     return _in_float64(evaluate, recorder, x)

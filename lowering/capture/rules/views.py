@@ -50,6 +50,14 @@ def _clamped(position: Any, low: Any, high: Any) -> Any:
     return position
 
 
+def _reaches(recorder: Recorder, size: Any, start: int, end: int) -> bool:
+    """Whether the path has shown that a slice is whole, as `while len(x) >= n` does for `x[:n]`."""
+    symbols = recorder.symbols
+    if min(start, end) < 0 or not symbols.facts or not has_free_unbacked_symbols(size):
+        return False
+    return symbols.solver.decided(plain(size >= end), symbols.facts) is True
+
+
 @rule(aten.slice.Tensor)
 def slice_(recorder: Recorder, x: Tensor, dim: int, start: Any, end: Any, step: Any) -> Tensor:
     dim = canonicalize_dim(x.dim(), dim)
@@ -57,6 +65,8 @@ def slice_(recorder: Recorder, x: Tensor, dim: int, start: Any, end: Any, step: 
     require(recorder, step > 0, "a slice's step must be positive")
     start = 0 if start is None else start
     end = size if end is None or certain(end >= 2**62) else start + distance(recorder, start, end)
+    if isinstance(start, int) and isinstance(end, int) and _reaches(recorder, size, start, end):
+        size = end
     first = _clamped(_from_the_end(start, size), 0, size)
     span = _clamped(_from_the_end(end, size), first, size) - first
     if has_free_unbacked_symbols(span):

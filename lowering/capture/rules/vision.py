@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from multientry.lowering.capture.rules import BY_NAME, control
-from multientry.lowering.capture.rules.views import require
+from multientry.lowering.capture.rules.views import certain, require
 from multientry.lowering.capture.tensors.recorder import Recorder
 
 # How many times as large as the image a region may be, where its size decides the samples.
@@ -16,6 +16,8 @@ _LARGEST_REGION = 4
 
 def nms(recorder: Recorder, boxes: Tensor, scores: Tensor, threshold: float) -> Tensor:
     """Each turn keeps the best box that is left, and drops those that overlap it."""
+    if certain(boxes.shape[0] == 0):
+        return torch.zeros(0, dtype=torch.int64)
     order = scores.sort(descending=True, stable=True).indices
     boxes = boxes.index_select(0, order)
     low, high = boxes.narrow(1, 0, 2), boxes.narrow(1, 2, 2)

@@ -23,9 +23,11 @@ class Arrays:
     def __init__(self) -> None:
         self._shared: dict[Memory, list[tuple[torch.Tensor, torch.Tensor, str]]] = {}
         self._arrays: dict[Memory, Any] = {}
+        self._older: set[Memory] = set()
 
-    def add(self, memory: Memory, real: torch.Tensor, line: str) -> None:
-        """`real` lies over the array's memory."""
+    def add(self, memory: Memory, real: torch.Tensor, line: str, is_new: bool = False) -> None:
+        """`real` lies over the array's memory. A tensor that `is_new` was made from the array."""
+        self._older.update([] if is_new else [memory])
         with untraced():
             self._shared.setdefault(memory, []).append((real, real.clone(), line))
 
@@ -40,9 +42,15 @@ class Arrays:
         if memory not in self._arrays or sys.getrefcount(self._arrays[memory]) > _OWN_REFERENCES:
             raise Refusal("writes a tensor that shares its memory with a NumPy array.", _REMEDY)
 
+    def check_read(self, memory: Memory) -> None:
+        for real, before, line in self._shared.get(memory, ()):
+            with untraced():
+                is_same = torch.equal(raw_bytes(real.contiguous()), raw_bytes(before.contiguous()))
+            if not is_same:
+                cause = "writes a NumPy array that shares its memory with a tensor."
+                raise Refusal(cause, _REMEDY, line=line)
+
     def check_unchanged(self) -> None:
-        with untraced():
-            for real, before, line in (each for own in self._shared.values() for each in own):
-                if not torch.equal(raw_bytes(real.contiguous()), raw_bytes(before.contiguous())):
-                    cause = "writes a NumPy array that shares its memory with a tensor."
-                    raise Refusal(cause, _REMEDY, line=line)
+        """At the end of a call, for the tensors that may outlast it."""
+        for memory in self._older:
+            self.check_read(memory)

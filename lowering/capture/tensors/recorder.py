@@ -187,6 +187,7 @@ class Recorder:
 
     def current(self, memory: Memory) -> Value:
         self.copies.check(memory)
+        self.arrays.check_read(memory)
         if memory in self._conversions:
             shown, there, _ = self._conversions[memory]
             return there(self.writer, self.read(shown))

@@ -1,8 +1,8 @@
 """Code that could tell which strides a tensor has, where the trace's may not be eager's.
 
 In eager an assignment can give a buffer other strides, while a file's stay as they were. A tensor
-that is merged from two paths is dense, whatever it was on each. Those strides pass on to the results
-of pointwise operators. They show in `stride` and `is_contiguous`, and in a write after `reshape` or
+that is merged from two paths is dense, whatever it was on each. Those strides pass on through
+pointwise operators. They show in `stride` and `is_contiguous`, and in a write after `reshape` or
 its kin, which give a view or a copy as the strides decide.
 """
 

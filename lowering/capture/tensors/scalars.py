@@ -1,5 +1,6 @@
 """Numbers that are read out of tensors, and tensors whose data export can compute."""
 
+import contextlib
 import math
 from collections.abc import Collection
 from typing import Any
@@ -94,5 +95,7 @@ class Scalars:
         if not self._reads_weights and not cone.leaves.isdisjoint(self._weights):
             return None
         self._assumed_constant |= cone.leaves
-        with untraced():
+        # On a path that no call takes, a constant may be indexed out of range.
+        with untraced(), contextlib.suppress(RuntimeError, IndexError):
             return cone.run()
+        return None

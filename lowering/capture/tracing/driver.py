@@ -7,6 +7,7 @@ which says how much is out of date.
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
+from typing import Any
 
 from multientry.lowering.capture.forms.inputs import Model
 from multientry.lowering.capture.forms.variables import Variables
@@ -20,7 +21,7 @@ from multientry.lowering.capture.model.interrupts import (
 )
 from multientry.lowering.capture.model.knowledge import Knowledge
 from multientry.lowering.capture.python.data.objects import HEAP, new_heap
-from multientry.lowering.capture.python.implicit import detoured, likely_implicit
+from multientry.lowering.capture.python.implicit import detoured
 from multientry.lowering.capture.tensors.sources import Sources
 from multientry.lowering.capture.tracing.exploring import Exploration, Explored
 from multientry.lowering.capture.tracing.retreats import refix, try_suspect
@@ -36,7 +37,8 @@ def explore(
     report: Callable[[str, str], None],
 ) -> tuple[Model, Explored]:
     """`declared` names the tensors that the user declared as state."""
-    knowledge, restarts = Knowledge(), []
+    knowledge = Knowledge()
+    restarts: list[Any] = []
     outdated, exploration = Outdated.MODEL, None
     with deferring_ctrl_c(), ExitStack() as outer, ExitStack() as walk:
         outer.callback(lambda: dump_text("restarts", lambda: _account(restarts, exploration)))
@@ -52,7 +54,7 @@ def explore(
             if exploration is None or outdated in (Outdated.TRACES, Outdated.MODEL):
                 exploration = Exploration(model, partial(methods, model), report)
             try:
-                with detoured([*likely_implicit(found), *knowledge.implicit.values()]):
+                with detoured([*found.implicit, *knowledge.implicit.values()]):
                     return model, _finished(exploration, knowledge)
             except Restart as restart:
                 restarts.append((restart.reason, restart.line, restart.outdated))

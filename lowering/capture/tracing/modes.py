@@ -365,5 +365,5 @@ class _Operators(TorchDispatchMode):
         recorder = self.recorder
         result = recorder.tensor(recorder.writer.once(key, lambda: value))
         if is_of_array:
-            recorder.arrays.add(recorder.memory_of(result), tensor, current_line())
+            recorder.arrays.add(recorder.memory_of(result), tensor, current_line(), is_new=True)
         return result

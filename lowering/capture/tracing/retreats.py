@@ -101,7 +101,8 @@ def too_much(given: TraceInputs, line: str = "") -> Error:
     through = f", through {variable}" if variable else ""
     return Refusal(
         f"takes too many paths through its branches on run-time values{through}, and they cannot "
-        f"be merged. The limits are {limits.PATHS} paths in a method, and {limits.RUNS} in an export.",
+        f"be merged. The limits are {limits.PATHS} paths in a method, and "
+        f"{limits.RUNS} in an export.",
         "Have both sides of a branch, and each turn of a loop, leave like values there. For "
         "example, keep a number or a tensor in place of text, and a list in place of a generator.",
         method=name,

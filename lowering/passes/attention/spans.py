@@ -104,4 +104,5 @@ class Span:
             )
 
         axes = [*map(shortened, before), (self.length, step), *map(shortened, after)]
-        return self.writer.take(self._cut(base, step), *zip(*axes, strict=True))
+        sizes, strides = zip(*axes, strict=True)
+        return self.writer.take(self._cut(base, step), sizes, strides)

@@ -4,22 +4,15 @@ from collections.abc import Iterable, Sequence
 
 from attrs import frozen
 
-from multientry.header.names import identifiers
-from multientry.header.tables import as_tensor, scalar_type
-from multientry.header.text import comment, number_literal
-from multientry.sessions.notation import python_signature
+from multientry.bindings.comments import comment
+from multientry.bindings.cpp.text import number_literal
+from multientry.bindings.description import Argument, Call
+from multientry.bindings.names import identifiers
 from multientry.state.manifest import Method
-from multientry.state.signature import (
-    GroupSpec,
-    Leaf,
-    LiteralSpec,
-    NumberSpec,
-    Signature,
-    TensorSpec,
-    leaves,
-)
+from multientry.state.signature import GroupSpec, Leaf, NumberSpec, TensorSpec
 
 _NUMBER_TYPES = {"bool": "bool", "int": "std::int64_t", "float": "double"}
+_READERS = {"bool": "flag", "int": "integer", "float": "real"}
 
 
 @frozen
@@ -31,39 +24,63 @@ class Member:
 
 
 def member(
-    method: Method, index: int, name: str, struct: str, support: str, taken: Iterable[str]
+    call: Call, name: str, filling: str, struct: str, support: str, taken: Iterable[str]
 ) -> Member:
-    """`struct` names the result if it needs one. No argument or field gets a `taken` name."""
-    inputs, outputs = method.signature.inputs(), method.signature.outputs()
-    taken = {*taken, struct}
-    arguments = identifiers([path for path, _ in inputs], taken)
+    """`struct` names the result if it needs one. No argument or field gets a `taken` name.
+
+    `filling` names a second member, which puts the tensors among the results in the app's memory.
+    """
+    taken, outputs = {*taken, struct}, call.outputs
+    arguments = identifiers([argument.path for argument in call.arguments], taken)
     types = [_result_type(leaf) for _, leaf in outputs]
+    read = ", ".join(reading(place, leaf) for place, (_, leaf) in enumerate(outputs))
     fields: list[str] = []
-    definition: list[str] = []
-    if _is_array(method, types):
-        array = f"std::array<{types[0] if types else 'std::int64_t'}, {len(types)}>"
-        returned, call = f"Result<{array}>", f"multientry_call<{array}>"
-    elif not outputs:
-        returned, call = "Error", "multientry_run"
-    elif len(outputs) == 1:
-        returned, call = f"Result<{types[0]}>", f"multientry_call<{types[0]}>"
-    else:
+    lines: list[str] = []
+    if _is_array(call.method, types):
+        returned = f"std::array<{types[0] if types else 'std::int64_t'}, {len(types)}>"
+        read = f"{returned}{{{read}}}"
+    elif len(outputs) > 1:
         fields = identifiers([path.removeprefix("result") for path, _ in outputs], taken)
         body = [f"  {type_} {field};" for type_, field in zip(types, fields, strict=True)]
-        definition = [f"struct {struct} {{", *body, "};", ""]
-        returned, call = f"Result<{struct}>", f"multientry_call<{', '.join([struct, *types])}>"
+        lines = [f"struct {struct} {{", *body, "};", ""]
+        returned, read = struct, f"{struct}{{{read}}}"
+    else:
+        returned = "".join(types)
 
-    specs = [spec for _, spec in inputs]
-    parameters = ", ".join(map(_parameter, arguments, specs, _defaults(method.signature)))
-    values = ", ".join(_value(*pair, support) for pair in zip(arguments, specs, strict=True))
-    lines = (
-        *definition,
-        *comment(_description(method)),
-        f"{returned} {name}({parameters}) {{",
-        f"  return {call}({index}, {{{values}}});",
-        "}",
+    parameters = list(map(_parameter, arguments, call.arguments, _defaults(call.arguments)))
+    values = ", ".join(
+        each if isinstance(argument.spec, TensorSpec) else number(each, argument.spec, support)
+        for each, argument in zip(arguments, call.arguments, strict=True)
     )
-    return Member(lines, (name, *arguments, *fields, *([struct] if fields else [])))
+
+    def definition(name: str, parameters: list[str], memory: str = "") -> list[str]:
+        head, made = f"{name}({', '.join(parameters)}) {{", f"({call.index}, {{{values}}}{memory})"
+        if not returned:
+            return [f"Error {head}", f"  return multientry_call{made}.error;", "}"]
+        return [
+            f"Result<{returned}> {head}",
+            f"  const auto multientry_out = multientry_call{made};",
+            "  if (multientry_out.error != Error::Ok) return multientry_out.error;",
+            f"  return {read};",
+            "}",
+        ]
+
+    lines += [*comment(call.about), *definition(name, parameters)]
+    if count := types.count("Tensor"):
+        memory = f"const std::array<{support}::Memory, {count}>& multientry_into"
+        lines += definition(filling, [memory, *parameters], ", multientry_into.data()")
+    return Member(tuple(lines), (name, filling, *arguments, *fields, *[struct] * bool(fields)))
+
+
+def reading(place: int, leaf: Leaf) -> str:
+    kind = "tensor" if isinstance(leaf, TensorSpec) else "text"
+    return (
+        f"multientry_out.{_READERS[leaf.type] if isinstance(leaf, NumberSpec) else kind}({place})"
+    )
+
+
+def number(name: str, spec: NumberSpec, support: str) -> str:
+    return f"{support}::number({f'std::int64_t{{{name}}}' if spec.type == 'bool' else name})"
 
 
 def _is_array(method: Method, types: Sequence[str]) -> bool:
@@ -85,30 +102,18 @@ def _result_type(leaf: Leaf) -> str:
     return "Tensor" if isinstance(leaf, TensorSpec) else "std::string"
 
 
-def _defaults(signature: Signature) -> list[str | None]:
-    """For each input, its default. C++ allows them only in a run at the end."""
+def _defaults(arguments: Sequence[Argument]) -> list[str | None]:
+    """C++ allows them only in a run at the end."""
     defaults: list[str | None] = []
-    for parameter in signature.parameters:
-        for place, (_, leaf) in enumerate(leaves(parameter.spec, parameter.name)):
-            if isinstance(leaf, NumberSpec) and parameter.default is not None:
-                defaults.append(number_literal(parameter.default[place]))
-            elif not isinstance(leaf, LiteralSpec):
-                defaults = [None] * (len(defaults) + 1)
+    for argument in arguments:
+        if argument.default is None:
+            defaults = [None] * (len(defaults) + 1)
+        else:
+            defaults.append(number_literal(argument.default))
     return defaults
 
 
-def _parameter(name: str, spec: TensorSpec | NumberSpec, default: str | None) -> str:
+def _parameter(name: str, argument: Argument, default: str | None) -> str:
+    spec = argument.spec
     type_ = _NUMBER_TYPES[spec.type] if isinstance(spec, NumberSpec) else "TensorRef"
     return f"{type_} {name}" + (f" = {default}" if default else "")
-
-
-def _value(name: str, spec: TensorSpec | NumberSpec, support: str) -> str:
-    if isinstance(spec, TensorSpec):
-        return name
-    return f"{support}::number<{scalar_type(as_tensor(spec).dtype, support)}>({name})"
-
-
-def _description(method: Method) -> str:
-    plain = "Sets state back to its initial values." if method.role == "reset" else ""
-    signature = f"{method.name}{python_signature(method.signature)}"
-    return "\n".join(filter(None, [signature, method.doc or plain]))

@@ -1,12 +1,20 @@
 """The file's interface, as the tables that support/interface.h declares."""
 
+import math
 from collections.abc import Iterable, Sequence
 
-from multientry.header.text import string_literal
+from multientry.bindings.cpp.text import string_literal
 from multientry.sessions.notation import spec_text
 from multientry.state.layout import Buffer
 from multientry.state.manifest import Manifest, Method
-from multientry.state.signature import NUMBER_DTYPES, NumberSpec, Size, TensorSpec, dtype_name
+from multientry.state.signature import (
+    NUMBER_DTYPES,
+    NumberSpec,
+    Size,
+    TensorSpec,
+    dtype_name,
+    dtype_named,
+)
 from multientry.terminal import printable
 
 
@@ -55,7 +63,13 @@ def _method(method: Method, caller_state: bool, support: str) -> str:
         mutated = str(spec.mutated).lower()
         inputs.append(_braced(*names, scalar_type(spec.dtype, support), shape, mutated))
     blocks = method.blocks if caller_state else ()
-    return _braced(string_literal(method.name), _braced(*inputs), _braced(*blocks))
+    results = (
+        math.prod(size.maximum for size in spec.shape) * dtype_named(spec.dtype).itemsize
+        for _, spec in method.signature.outputs()
+        if isinstance(spec, TensorSpec)
+    )
+    parts = (_braced(*each) for each in (inputs, blocks, results))
+    return _braced(string_literal(method.name), *parts)
 
 
 def _size(size: Size, dimensions: dict[str, int]) -> str:

@@ -123,12 +123,7 @@ def _command(examples: dict[str, Any]) -> str | None:
 
 
 def _runner(examples: dict[str, Any]) -> str | None:
-    by_method = {
-        "encoder": "ASR runner",
-        "vision_encoder": "MultimodalRunner",
-        "forward": "LLM runner",
-    }
-    return next((runner for method, runner in by_method.items() if method in examples), None)
+    return next((runner for method, runner in _RUNNERS.items() if method in examples), None)
 
 
 def _note_what_the_runner_ignores(model: Any, runner: str | None) -> None:

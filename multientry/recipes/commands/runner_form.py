@@ -27,6 +27,8 @@ _PUNCTUATION = r"[\p{P}!-/:-@\[-`{-~]"
 def runner_form(spec: dict[str, Any]) -> dict[str, Any]:
     """The same tokenizer, as near as the runner's steps come. A comparison says how near."""
     spec = dict(spec)
+    # The runner adds the start token itself, and fails to load most steps that would.
+    spec["post_processor"] = None
     normalizers = [new for step in _steps(spec, "normalizer") for new in _normalizers(step)]
     splits = []
     for step in _steps(spec, "pre_tokenizer"):

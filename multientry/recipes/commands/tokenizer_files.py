@@ -153,7 +153,7 @@ def _fault(tokenizer: Any, runner: Any, text: str) -> str | None:
         ours, theirs = (tokens[first : first + _SHOWN_TOKENS] for tokens in (actual, expected))
         return f"For {text!r} it gives the tokens {ours} in place of {theirs}."
     # A reply goes on from a prompt, so its first space stays.
-    whole = tokenizer.decode(expected, clean_up_tokenization_spaces=False)
+    whole = tokenizer.backend_tokenizer.decode(expected, skip_special_tokens=False)
     if decoded not in (whole, f" {whole}"):
         return f"It decodes {whole!r} as {decoded!r}."
     return None

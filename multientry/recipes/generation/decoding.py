@@ -156,7 +156,7 @@ def _rest_of_opening(session: Any, settings: dict[str, Any], history: list[int])
     place = session.position()
     if hasattr(session, "start_token") and session.start_token() in history:
         place = history[::-1].index(session.start_token()) + 1
-    rest = []
+    rest: list[list[int]] = []
     while allowed := settings.get("forced", {}).get(str(place + len(rest))):
         rest.append(allowed)
     return rest

@@ -40,7 +40,7 @@ CHANGE_NO_TOKEN = (
     *("max_matching_ngram_size", "num_assistant_tokens", "num_assistant_tokens_schedule"),
     *("assistant_confidence_threshold", "assistant_early_exit"),
     *("assistant_lookbehind", "target_lookbehind"),
-    *("transformers_version", "_from_model_config"),
+    *("transformers_version", "_from_model_config", "_original_object_hash", "_commit_hash"),
 )
 # The values with which transformers does nothing, where that is not None.
 _NEUTRAL = {

@@ -17,9 +17,10 @@ from multientry.recipes.generation.decoding import feed, generate
 from multientry.recipes.generation.rules import Rules, log_softmax, log_total
 from multientry.recipes.generation.spectrogram import features_of
 
-# A window is silence if the model thinks so, and is also unsure of the text that it wrote.
-# These are the values of Whisper's authors, for a model that has none in its generation_config.
-_SILENCE = {"no_speech_threshold": 0.6, "logprob_threshold": -1.0}
+# A window is silence if the model thinks so, and its text is less likely than the second number.
+# These serve a model that has none in its generation_config. Whisper gives silence a chance of over
+# 0.9, but is sure of the words that it then invents, so its authors' 0.6 and -1 would keep them.
+_SILENCE = {"no_speech_threshold": 0.8, "logprob_threshold": 0.0}
 _FRAMES_PER_TIMESTAMP = 2
 
 Progress = Callable[[float, float], None]

@@ -155,7 +155,6 @@ REFUSALS = {
     "no memory": "blend got no tensor for x.",
     "overlap": "add_to writes to target, which shares memory with source. Pass a copy.",
     "expanded": "shift writes to x, which shares memory with itself.",
-    "fixed number": "negate",
     "full": "self.rows.index_copy_(",
     "get unknown": "There is no buffer named page.",
     "set unknown": "There is no buffer named page.",

@@ -10,9 +10,9 @@ import pytest
 from cpp_apps import EXECUTORCH, STRICT, run
 
 from multientry import Error
+from multientry.bindings.cpp.source import header_source
+from multientry.bindings.names import MEMBERS, TYPES, class_name, identifiers
 from multientry.header import write_header
-from multientry.header.names import MEMBERS, TYPES, class_name, identifiers
-from multientry.header.source import header_source
 from multientry.sessions.loading import read_manifest
 from multientry.state.manifest import Method
 from multientry.state.signature import GroupSpec, NumberSpec, Parameter, Signature

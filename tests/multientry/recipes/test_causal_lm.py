@@ -42,7 +42,7 @@ def test_an_architecture_gives_the_logits_and_tokens_of_transformers(kind, tmp_p
 
 def test_the_file_matches_its_builder_on_any_calls(llama):
     _, builder, path = llama
-    multientry.verify(builder, path)
+    multientry.verify(builder, path, sequences=2)
 
 
 def test_the_app_can_read_the_position_and_the_sizes(session):

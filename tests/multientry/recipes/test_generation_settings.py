@@ -123,7 +123,7 @@ def test_beams_stop_and_weigh_length_as_in_transformers(both, early_stopping):
 @pytest.mark.parametrize(("kind", "options"), [("mistral", {"ring": True}), ("lfm2", {})])
 def test_beams_keep_a_ring_and_recurrent_state_apart(kind, options, tmp_path):
     model = tiny(kind)
-    session = exported(model, tmp_path, chunk=1, **options)
+    session = exported(model, tmp_path, chunk=4, **options)
     expected = model.generate(SOURCE, max_new_tokens=14, num_beams=3)
     assert list(recipes.generate(session, SOURCE, 14, num_beams=3)) == expected[0, 9:].tolist()
     assert_last_logits(session.step(SOURCE[:, :1]), model, torch.cat([expected, SOURCE[:, :1]], 1))
@@ -144,7 +144,7 @@ def test_each_setting_of_transformers_is_applied_or_changes_no_token_or_is_named
     assert left_out == {
         *("max_time", "stop_strings", "token_healing", "guidance_scale", "watermarking_config"),
         *("num_return_sequences", "penalty_alpha", "dola_layers", "diversity_penalty"),
-        *("num_beam_groups", "constraints", "force_words_ids"),
+        *("num_beam_groups", "constraints", "force_words_ids", "assistant_ensemble_weight"),
     }
     said = notes(**dict.fromkeys([*left_out, "next_years_setting"], 2))
     assert all(name in said for name in [*left_out, "next_years_setting"])

@@ -14,7 +14,7 @@ from multientry.recipes.language.settings import stored_settings
 
 PROMPT = token_ids(5)
 WITH_SCORES = {"return_dict_in_generate": True, "output_scores": True, "output_logits": True}
-SETTINGS = {"temperature": 0.7, "top_k": 20, "top_p": 0.9, "repetition_penalty": 1.3}
+SETTINGS = {"temperature": 0.7, "top_k": 20, "top_p": 0.9, "repetition_penalty": 3.0}
 
 
 @pytest.fixture(scope="module")

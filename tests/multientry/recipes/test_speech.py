@@ -16,6 +16,7 @@ from tiny_models import letter_tokenizer, tiny
 
 import multientry
 from multientry import recipes
+from multientry.recipes.transcription import windows
 from multientry.recipes.transcription.recordings import samples_of
 from multientry.recipes.transcription.subtitles import FORMATS, Segment
 
@@ -41,7 +42,6 @@ def whisper():
         suppress_tokens=[*range(20), *range(START, NO_TIMES)],
         begin_suppress_tokens=list(range(55)),
         max_initial_timestamp_index=5,
-        no_speech_threshold=0.001,
         logprob_threshold=-0.7,
     )
     return model
@@ -78,6 +78,7 @@ def features(samples):
 
 
 def expected_segments(model, samples, **options):
+    options = {"logprob_threshold": -0.7, "no_speech_threshold": 0.8} | options
     result = model.generate(
         features(samples), return_timestamps=True, return_segments=True, temperature=0.0, **options
     )
@@ -94,7 +95,7 @@ def expected_segments(model, samples, **options):
 
 def test_the_command_says_what_runs_the_file(exported):
     _, path, said = exported
-    assert "logits equal eager" in said and "Note" not in said
+    assert "logits equal eager" in said and "does not apply" not in said
     assert f"multientry transcribe '{path}' AUDIO" in said and "ASR runner" in said
     assert "not a language model" in refusal("chat", path)
 
@@ -114,6 +115,8 @@ def plain_tokens(model, x, **options):
     config = transformers.GenerationConfig(**model.generation_config.to_dict() | silence)
     model = type(model).from_pretrained(None, config=model.config, state_dict=model.state_dict())
     model.generation_config = config
+    # Otherwise transformers starts another window at each timestamp of this random model.
+    options["force_unique_generate_call"] = True
     result = model.generate(x, max_new_tokens=8, return_dict_in_generate=True, **options)
     return result.sequences[0].tolist()
 
@@ -155,11 +158,12 @@ def test_a_recording_of_any_length_gives_the_segments_of_transformers(exported, 
     assert all(ours == expected for ours, expected in found) and any(ours for ours, _ in found)
 
 
-def test_windows_of_silence_are_skipped_at_the_thresholds_of_transformers(exported):
+def test_windows_of_silence_are_skipped_at_the_thresholds_of_transformers(exported, monkeypatch):
+    monkeypatch.setitem(windows._SILENCE, "no_speech_threshold", 0.004)
     model, path, _ = exported
     samples = sound(12 * WINDOW)
-    expected = expected_segments(model, samples)
-    assert [] != expected != expected_segments(model, samples, no_speech_threshold=1.0)
+    expected = expected_segments(model, samples, no_speech_threshold=0.004)
+    assert [] != expected != expected_segments(model, samples)
     assert list(recipes.transcribe(str(path), torch.from_numpy(samples))) == expected
 
 
@@ -202,6 +206,7 @@ def tone(rate):
 def encoded(path, codec, rate):
     with av.open(str(path), "w") as container:
         stream = container.add_stream(codec, rate, layout="mono")
+        stream.bit_rate = 192_000
         frame = av.AudioFrame.from_ndarray(tone(rate)[None].astype("float32"), "flt", "mono")
         frame.rate, frame.pts = rate, 0
         container.mux([*stream.encode(frame), *stream.encode(None)])

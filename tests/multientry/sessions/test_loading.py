@@ -209,7 +209,7 @@ def test_a_session_never_computes_with_a_file_that_was_copied_over_its_own(tmp_p
     for name, model in zip("ab", models, strict=True):
         builder = multientry.Builder(model)
         builder.method(model.forward, example=(x,))
-        saved(builder, tmp_path / name, verify=False)
+        saved(builder, tmp_path / name)
     session = multientry.load(shutil.copyfile(tmp_path / "a", path))
     for replacement in ((tmp_path / "b").read_bytes(), b"short"):
         path.write_bytes(replacement)

@@ -178,13 +178,12 @@ def test_a_nan_that_disappears_points_to_the_manual(mismatch):
     """Attention skips the masked end of a cache, where eager multiplies NaN by zero."""
 
     def step(s, x):
-        s.cache[0, 0] = x
+        s.cache[0, 0], s.cache[0, 40] = x, x * torch.nan
         mask = (torch.arange(64) < s.filled)[None]
-        y = nn.functional.scaled_dot_product_attention(x[None, None], s.keys, s.cache, mask)
         s.filled.clamp_(min=1)
-        return y + 1
+        return nn.functional.scaled_dot_product_attention(x[None, None], s.keys, s.cache, mask)
 
-    cache = torch.full((1, 64, 4), torch.nan)
+    cache = torch.zeros(1, 64, 4)
     model = module(keys=torch.ones(1, 64, 4), cache=cache, filled=torch.tensor(1))
     found = mismatch(declared(step, model=model))
     assert "scaled_dot_product_attention" in found.line

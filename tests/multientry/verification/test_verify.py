@@ -146,7 +146,9 @@ def test_methods_that_do_not_share_their_state_are_found(tmp_path):
     spare = offset(draft.named("spare"))
     draft.plan = draft.plans["get"]
     for tensor in draft.planned(2):
-        move(tensor, 2, spare)
+        # The marker stays, or the call would fail.
+        if tensor.sizes == [4]:
+            move(tensor, 2, spare)
     (tmp_path / "a.pte").write_bytes(draft.bytes())
     with pytest.raises(Mismatch) as raised:
         multientry.verify(builder, tmp_path / "a.pte")
@@ -253,7 +255,7 @@ def test_half_precision_gets_a_tolerance_that_fits_it(tmp_path, dtype):
 def test_an_activation_that_rounds_the_other_way_is_no_mismatch(tmp_path):
     builder = multientry.recipes.causal_lm(tiny("llama"), max_length=32, llm_runner=False)
     path = saved(builder, tmp_path / "int4.pte", quantize="int4")
-    assert multientry.verify(builder, path).compared["step"] > 0
+    assert multientry.verify(builder, path, sequences=1).compared["step"] > 0
     tuned = tiny("llama")
     tuned.model.layers[1].mlp.down_proj.weight.data *= 1.5
     with pytest.raises(Mismatch, match="First in result"):

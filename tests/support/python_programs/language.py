@@ -348,7 +348,7 @@ $i in self.seen
 _TENSORS = lines("""
 $t * $n
 $t + $b
-$t / $i
+$t / 2 ** ($i % 4)
 $t if $b else $t
 $t.roll($i % 3)
 $t.nan_to_num(0, 1, -1)

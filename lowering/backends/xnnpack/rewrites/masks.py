@@ -54,7 +54,7 @@ def _known_mask(x: Term) -> Mask | bool | None:
     if not isinstance(source, Mask):
         return source
     move = x.writer.view if node.op is Op.VIEW else x.writer.take
-    return Mask(x.scope.term(move(source.level.value, *node.args[1:])))  # type: ignore[operator]
+    return Mask(x.scope.term(move(source.level.value, *node.args[1:])))
 
 
 def _mask(x: Term) -> Mask | bool:

@@ -27,6 +27,7 @@ from multientry.lowering.ir.graph import (
     Value,
     is_pointwise,
     map_values,
+    operands,
     pruned,
     values,
     walk,
@@ -73,6 +74,18 @@ def _is_candidate(function: Function, node: Node) -> bool:
     return not is_empty and _is_large(function, node)
 
 
+def _read_from_tensors(function: Function) -> set[Any]:
+    """The sizes that a call finds in its data, such as the filled part of a cache.
+
+    They are usually far below their bounds, where a rewrite and its branch would only cost.
+    """
+    found: set[Any] = set()
+    for node in walk(function.body):
+        if node.op is Op.ITEM or not found.isdisjoint(operands(node.args)):
+            found.update(result for result in node.results if not isinstance(result, Value))
+    return found
+
+
 def _sunk_into_fallbacks(block: Body) -> Body:
     """Moves what only one fallback reads into it, such as a cast for its kernel."""
     # For each value, the place of the one fallback that reads it, or None if anything else does.
@@ -86,6 +99,7 @@ def _sunk_into_fallbacks(block: Body) -> Body:
             kept.append((place, node))
         else:
             sunk.setdefault(reader, []).insert(0, node)
+        reads: list[tuple[Any, int | None]]
         if node.is_fallback:
             reads = [(x, place) for x in node.blocks[0].captures()]
             reads += [(x, None) for x in (*node.args, *node.blocks[1].results)]
@@ -112,6 +126,7 @@ class _Rewriter:
         self._function, self._takes = function, takes
         self._writer = Writer(function.ranges)
         self._exact = exact_values(function.body, set())
+        self._unknown = _read_from_tensors(function)
         self._preferred = PreferredBuffers(function.body)
         self._renamed: dict[Value, Value] = {}
         # The open region: its original nodes, and the rewritten value for each of their results.
@@ -168,6 +183,9 @@ class _Rewriter:
         """
         if not _is_candidate(self._function, node):
             return None, False
+        shapes = tuple(x.shape for x in values((node.args, node.results)))
+        if not self._unknown.isdisjoint(operands(shapes)):
+            return None, False
         if REWRITES[node.op].rounds and original.result in self._exact:
             return None, False
         scope = self._scope
@@ -186,7 +204,9 @@ class _Rewriter:
     def _close(self) -> None:
         """Branches on the doubts. Views are taken again after the branch, where they are free."""
         writer, originals, quick = self._writer, self._originals, self._quick
-        if originals:
+        if not self._scope.doubts:
+            self._renamed.update(quick)
+        elif originals:
             writer.line = originals[0].line
             made = [node.result for node in originals if node.op is not Op.VIEW]
             total = functools.reduce(

@@ -18,6 +18,8 @@ from multientry.lowering.ir.sizes import Number, dense_strides, plain, quotient
 aten = torch.ops.aten
 # XNNPACK has depthwise kernels for up to this many taps, on every processor.
 _MOST_TAPS = 25
+# With any other number it also reads neighbours, with weights of 0, and so spreads their NaN.
+_EXACT_TAPS = (3, 4, 9, 25)
 
 
 def _count(size: Number, kernel: int, stride: int, dilation: int = 1) -> Number:
@@ -140,6 +142,8 @@ def _window_sums(x: Term, kernel: Sequence[int], stride: Any, padding: Any) -> T
         view = (*outer, count, width), (*steps[:2], stride[0] * width, 1)
         rows = (x.writer.take(x.value, *view, row * width) for row in range(kernel[0]))
         return functools.reduce(operator.add, map(x.scope.term, rows))
+    if math.prod(kernel) not in _EXACT_TAPS:
+        x = x.require_finite()
     if min(kernel) > 1 and math.prod(kernel) > _MOST_TAPS:
         across = _window_sums(x, (1, kernel[1]), (1, stride[1]), (0, padding[1]))
         ones = x.scope.table(torch.ones(channels, 1, kernel[0], 1))

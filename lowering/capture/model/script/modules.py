@@ -121,7 +121,7 @@ def _python_attributes(module: Any, held: dict[str, Any]) -> dict[str, Any]:
 
 
 def _members(module: Any, attributes: dict[str, Any]) -> dict[str, Any]:
-    members = {}
+    members: dict[str, Any] = {}
     # A subclass of `ScriptModule` may also have methods in Python.
     for kind in reversed(type(module).__mro__):
         if not kind.__module__.startswith("torch."):

@@ -11,7 +11,7 @@ import math
 import re
 import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeAlias
 
 import torch
 
@@ -20,7 +20,9 @@ from multientry.lowering.upstream.torchscript import NUMBERED_DTYPES, is_dispatc
 from multientry.state.errors import Refusal
 
 # These are `torch.Node`, `torch.Value` and `torch.Block`, whose stubs lack most of their methods.
-Node = Value = Block = Any
+Node: TypeAlias = Any
+Value: TypeAlias = Any
+Block: TypeAlias = Any
 
 _ENDLESS = 2**63 - 1
 # A variable that no path reads. A number of the right type merges with that of the other path.
@@ -61,13 +63,14 @@ _TAKEN |= {*re.findall(r"(?<![.\w])\w+(?=\()", " ".join(TEMPLATES.values()))}
 def translated(compiled: Any, title: str, in_eager: Callable[..., Any] | None = None) -> Any:
     """The Python function for a `ScriptFunction` or a `ScriptMethod`.
 
-    Outside a trace it hands its arguments to `in_eager`, if there is one.
+    Outside a trace it hands its arguments to `in_eager`, if there is one. But nothing could stop
+    a `while` that never ends in there, so a function with one always runs as Python.
     """
     graph, translator = compiled.inlined_graph, _Translator()
     head, names = translator.parameters(compiled.schema.arguments, graph.inputs())
     lines = list(translator.nodes(graph.nodes()))
     lines.append(f"return {translator.listed(graph.outputs())}")
-    if in_eager:
+    if in_eager and not any(line.lstrip().startswith("while ") for line in lines):
         call = f"{translator.held(in_eager)}({', '.join(names)})"
         lines[:0] = ["if not torch.compiler.is_compiling():", f"    return {call}"]
     source = "\n".join([f"def function({', '.join(head)}):", *_indented(lines), ""])

@@ -81,7 +81,7 @@ def _tuple(items: Any) -> Any:
 
 
 def _deque(items: Any, maxlen: Any = None) -> Any:
-    made = deque(maxlen=maxlen)
+    made: Any = deque(maxlen=maxlen)
     extend(made, items)
     return loaded(made)
 
@@ -497,7 +497,12 @@ _IN_C = {
     heapq: ("heappush", "heappop", "heapify", "heapreplace", "heappushpop"),
     bisect: ("bisect_left", "bisect_right", "insort_left", "insort_right"),
 }
-_OF_PYTORCH = {torch.stack: _stack, torch.cat: _cat, torch.concat: _cat, torch.concatenate: _cat}
+_OF_PYTORCH: dict[Any, Any] = {
+    torch.stack: _stack,
+    torch.cat: _cat,
+    torch.concat: _cat,
+    torch.concatenate: _cat,
+}
 _OF_PYTORCH |= {torch.tensor: _tensor, torch.as_tensor: _tensor}
 STAND_INS: dict[Any, Callable[..., Any]] = {
     **{function: _when(wants_data, function, own) for function, own in _OVER_FIRST.items()},

@@ -1,7 +1,7 @@
 """The user's objects and records that lie in containers of run-time length.
 
 Code changes such an object through any of its names, so a copy will not do. All objects of its
-class live in a pool, which has a stack for each field. An object is a handle: the number of its row.
+class live in a pool, which has a stack for each field. An object is a handle: its row's number.
 The pools lie in the knowledge's `heap`, and are state like any other.
 """
 
@@ -46,7 +46,7 @@ class Pool:
 
     def add(self, fields: dict[str, Any]) -> Any:
         stacks = self.stacks
-        handle = object.__new__(self.handle)
+        handle: Any = object.__new__(self.handle)
         _own(handle)[HANDLE + self.name] = stacks[self.fields[0]].length
         for name in self.fields:
             stacks[name].append(fields[name])

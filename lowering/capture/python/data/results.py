@@ -33,7 +33,7 @@ def _plain(value: Any) -> Any:
 
 
 def _kind(listed: Listed | None) -> str | None:
-    return listed and listed.type
+    return listed.type if listed else None
 
 
 def _listed(columns: Columns) -> Listed | None:
@@ -55,7 +55,7 @@ def _object_for(handle: Any) -> Any:
     kind, fields = handle.__class__, fields_of(handle)
     if kind is dict:
         return fields
-    new = containers.native_base(kind).__new__(kind)
+    new = containers.native_base(kind).__new__(kind)  # type: ignore[call-overload]
     for name, value in fields.items():
         object.__setattr__(new, name, value)
     return new

@@ -29,7 +29,7 @@ from multientry.state import limits
 
 RAISES_AS_PYTHON = True
 _INDEXED = (list, tuple, deque, str, nn.ModuleList, nn.Sequential, nn.ParameterList)
-_LISTED = (dict, set, frozenset, *(type(view) for view in ({}.keys(), {}.values(), {}.items())))
+_LISTED = (dict, set, frozenset, type({}.keys()), type({}.values()), type({}.items()))
 
 
 class Sequence(StandIn, Transparent):
@@ -225,7 +225,8 @@ def is_dynamic(items: Any) -> bool:
 
 def iterated(items: Any) -> Any:
     """What Python's own loop runs over. A list may become a stack while the loop is in it."""
-    return _watched(items) if type(items) is list and TRACER.get(None) else items
+    is_traced = TRACER.get(None) is not None
+    return _watched(items) if type(items) is list and is_traced else items
 
 
 def _watched(items: list[Any]) -> Iterator[Any]:
@@ -304,7 +305,7 @@ MAKERS: dict[Any, Callable[..., Any]] = {
 def maker_for(function: Any) -> Callable[..., Any] | None:
     owner, name = getattr(function, "__self__", None), getattr(function, "__name__", None)
     if is_a(owner, Tensor) and name in ("unbind", "split"):
-        return functools.partial(_of_tensor, getattr(torch, name), owner)
+        return functools.partial(_of_tensor, getattr(torch, name), owner)  # type: ignore[arg-type]
     if function is torch.unbind or function is torch.split:
         return functools.partial(_of_tensor, function)
     return next((own for usual, own in MAKERS.items() if usual is function), None)
@@ -312,7 +313,8 @@ def maker_for(function: Any) -> Callable[..., Any] | None:
 
 def _of_tensor(function: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     if function is torch.unbind:
-        return Items(tensor.movedim(*args or kwargs.values() or [0], 0))
+        (dim,) = args or kwargs.values() or [0]
+        return Items(tensor.movedim(dim, 0))
     if args and type(args[0]) is int and args[0] > 0:
         return Chunks(tensor, *args, **kwargs)
     return function(tensor, *args, **kwargs)

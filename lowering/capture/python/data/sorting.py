@@ -1,4 +1,4 @@
-"""Sorting by keys that are known only at run time, with a kernel and not with a path for each order."""
+"""Sorting by keys that are known only at run time, which takes no path for each order."""
 
 import itertools
 import math

@@ -298,7 +298,7 @@ def columns_of(items: Any, widening: Widening = LIVE) -> Columns:
 
 def kind_of_container(container: Any) -> Kind:
     facts = (getattr(container, name, None) for name in ("maxlen", "default_factory"))
-    return Kind(type(container), *facts)
+    return Kind(type(container), *facts)  # type: ignore[arg-type]
 
 
 def _reversed(columns: Columns) -> Columns:

@@ -88,11 +88,11 @@ class Members(Keyed):
     def intersection(self, keys: Any) -> Any:
         return self.difference(self.difference(keys))
 
-    def __ior__(self, keys: Any) -> Any:
+    def __ior__(self, keys: Any) -> Any:  # type: ignore[misc]
         self.update(keys)
         return self
 
-    def __isub__(self, keys: Any) -> Any:
+    def __isub__(self, keys: Any) -> Any:  # type: ignore[misc]
         self.difference_update(keys)
         return self
 
@@ -225,8 +225,8 @@ class TableView(Container):
     def part_name(self, name: str, key: Any) -> str:
         return f"{name}.{key}"
 
-    @property  # type: ignore[override]
-    def value(self) -> Columns:
+    @property
+    def value(self) -> Columns:  # type: ignore[override]
         return self.table.held if self.part == "values" else self.table.value
 
     def at(self, position: Any) -> Any:

@@ -9,6 +9,7 @@ struct Outputs {
   std::int64_t integer(std::size_t place) const { return values[place].toInt(); }
   double real(std::size_t place) const { return values[place].toDouble(); }
   bool flag(std::size_t place) const { return values[place].toBool(); }
+  std::string text(std::size_t place) const { return std::string(values[place].toString()); }
 };
 
 class Caller {

@@ -138,7 +138,6 @@ class File {
   const std::string& digest() const { return digest_; }
   const std::string& weights() const { return weights_; }
   std::int64_t version() const { return version_; }
-  std::size_t temporary_bytes() const { return temporary_bytes_; }
   // The text of each of a method's checks.
   const std::vector<std::string>* checks(const std::string& method) const {
     const auto found = checks_.find(method);
@@ -150,8 +149,6 @@ class File {
     version_ = manifest["version"].count();
     weights_ = manifest["weights"].text;
     for (const Json& method : manifest["methods"].items) {
-      const std::int64_t temporary = std::max<std::int64_t>(method["cost"]["temporary"].count(), 0);
-      temporary_bytes_ = (std::max)(temporary_bytes_, static_cast<std::size_t>(temporary));
       for (const Json& check : method["checks"].items) {
         const std::string& line = check["line"].text;
         checks_[method["name"].text].push_back(check["message"].text +
@@ -172,6 +169,5 @@ class File {
   bool is_mapped_ = false;
   std::string digest_, weights_;
   std::int64_t version_ = 0;
-  std::size_t temporary_bytes_ = 0;
   std::map<std::string, std::vector<std::string>> checks_;
 };

@@ -1,19 +1,18 @@
 // A file's methods, loaded over one set of arenas.
 
-// The memory that a kernel such as topk asks for while it runs. The file says how much stock kernels
-// need. If another asks for more, it gets it from the heap once, and the reserve grows.
+// The memory that a kernel such as topk asks for while it runs. A kernel that asks for more than
+// any before it gets that from the heap once, and the reserve grows.
 class TemporaryAllocator final : public executorch::runtime::MemoryAllocator {
  public:
   TemporaryAllocator() : MemoryAllocator(0, nullptr) {}
-
-  bool make_room(std::size_t nbytes) { return reserve_.make_room(nbytes + 64); }
 
   void* allocate(std::size_t size, std::size_t alignment = kDefaultAlignment) override {
     const std::size_t start = used_;
     used_ += size + alignment;
     const Memory memory = reserve_.memory();
-    void* place = used_ <= memory.nbytes ? static_cast<std::uint8_t*>(memory.data) + start
-                                         : spilled_.emplace_back(support::allocate(size + alignment)).get();
+    void* place = used_ <= memory.nbytes
+                      ? static_cast<std::uint8_t*>(memory.data) + start
+                      : spilled_.emplace_back(support::allocate(size + alignment)).get();
     return place == nullptr ? nullptr : alignPointer(place, alignment);
   }
 
@@ -50,7 +49,6 @@ class Runtime {
     for (const Method& method : expected.methods) names.push_back(method.name);
     names.push_back("multientry_failed_check");
     if (Status status = make_arenas(names); !status.ok()) return status;
-    if (!temporary_.make_room(file_->temporary_bytes())) return out_of_memory();
 
     // Without the weight cache, each method packs its own copy of the weights. The option is
     // named by strings, so an app that lacks XNNPACK does not have to link it.

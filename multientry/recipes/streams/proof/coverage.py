@@ -76,7 +76,7 @@ class _Search:
                 )
                 return
             left.narrow(z3.Not(z3.Or(length == LENGTH, self._checked(length))))
-        raise self._main.refusal("it takes too many paths by the length", self._fork(length))
+        raise self._main.refusal("it takes too many paths by the length", self._fork(length))  # type: ignore[arg-type]
 
     def _checked(self, length: int) -> Formula:
         """Checks the path that this length is on, and gives its lengths."""

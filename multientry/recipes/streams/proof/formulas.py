@@ -115,5 +115,5 @@ LOGIC: dict[str, Callable[..., Formula]] = {
     "and": lambda a, b: flag(z3.And(a != 0, b != 0)),
     "or": lambda a, b: flag(z3.Or(a != 0, b != 0)),
     "xor": lambda a, b: flag(z3.Xor(a != 0, b != 0)),
-    **dict.fromkeys(("not", "invert"), lambda a: flag(a == 0)),
+    **dict.fromkeys(("not", "invert"), lambda a: flag(a == 0)),  # type: ignore[misc, arg-type]
 }

@@ -58,7 +58,7 @@ class Number:
         return self
 
 
-class _Whole(Number, torch.SymInt):  # type: ignore[misc]
+class _Whole(Number, torch.SymInt):
     def __index__(self) -> int:
         return self.pinned()
 

@@ -132,13 +132,6 @@ def _inside(positions: torch.Tensor, fill: Fill) -> torch.Tensor:
     return positions.clamp(min=0) if fill == "replicate" else positions
 
 
-@frozen(eq=False)
-class _Initial:
-    """In a record, these tensors do not count among the weights that a snapshot is tied to."""
-
-    tensors: list[torch.Tensor]
-
-
 class Recurrence(Stage):
     """A call like an LSTM's, which returns its frames and then the state to carry on from."""
 
@@ -146,13 +139,15 @@ class Recurrence(Stage):
         super().__init__(timing)
         self.function, self.result = function, result
         self.source, initial, *self.rest = args
-        self.initial = _Initial([tensor.clone() for tensor in leaves_of(torch.Tensor, initial)])
-        for name, tensor in zip(("hidden", "cell"), self.initial.tensors, strict=False):
+        tensors = list(leaves_of(torch.Tensor, initial))
+        # As tensors, these would count among the weights that a snapshot is tied to.
+        self.initial = [tensor.detach().double().numpy().copy() for tensor in tensors]
+        for name, tensor in zip(("hidden", "cell"), tensors, strict=False):
             self.register_buffer(name, tensor.clone(memory_format=torch.contiguous_format))
 
     def restart(self) -> None:
-        for state, initial in zip(self.buffers(), self.initial.tensors, strict=True):
-            state.copy_(initial)
+        for state, initial in zip(self.buffers(), self.initial, strict=True):
+            state.copy_(torch.from_numpy(initial))
 
     def forward(self, chunk: Chunk) -> None:
         state = list(self.buffers())

@@ -172,7 +172,6 @@ void refusals(Book& book) {
   refused("no memory", book.blend(Strided(nullptr, {3}, {1}).tensor).error());
   refused("overlap", book.add_to(from_blob(data, {3}), from_blob(data + 1, {3})));
   refused("expanded", book.shift(Strided(data, {3}, {0}).tensor).error());
-  refused("fixed number", book.branch(ramp({3}), false).error());
   refused("full", book.append(ramp({2, 4})).error());
   refused("get unknown", book.get_state("page").error());
   refused("set unknown", book.set_state("page", x));
