@@ -6,6 +6,7 @@ import importlib.util
 import itertools
 import queue
 import signal
+from collections import deque
 
 import numpy as np
 import pytest
@@ -184,3 +185,29 @@ def test_a_number_that_keeps_the_examples_value_gets_a_note():
     builder.method(lambda s, x, n: x.view([1] * n + [2]), example=(*X, 2), name="step")
     with pytest.warns(UserWarning, match="step takes only n=2"):
         builder.export()
+
+
+def test_an_int_that_no_float_equals_is_compared_exactly():
+    def step(s, value):
+        wholes = (2**53 + 1, -(2**53) - 1, 10**400)
+        return [(n == value, n != value, n < value, n <= value, n > value) for n in wholes]
+
+    pair = Twins(module(), step=(step, (1.0,)))
+    for value in (2.0**53, 2.0**53 + 2, -(2.0**53), -(2.0**53) - 2, torch.inf, torch.nan):
+        pair.call("step", value)
+
+
+@pytest.mark.parametrize("make", [deque, functools.partial(deque, maxlen=3), set])
+def test_a_container_that_grows_in_a_loop_over_it_never_gives_a_result(make, tmp_path):
+    def step(s, x):
+        items = make([1, 2, 3])
+        add = items.add if isinstance(items, set) else items.append
+        for item in items:
+            if x[0] < -item:
+                add(0)
+        return x + len(items)
+
+    with pytest.raises(RuntimeError):
+        step(None, -9 * X[0])
+    with pytest.raises(multientry.Error, match=r"during iteration|in a loop over it"):
+        loaded(step, tmp_path).step(-9 * X[0])

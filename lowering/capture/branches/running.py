@@ -24,7 +24,12 @@ from multientry.lowering.capture.python.data.choices import UNSET
 from multientry.lowering.capture.python.data.columns import LIVE
 from multientry.lowering.capture.python.data.loading import loaded
 from multientry.lowering.capture.python.data.objects import pool_all
-from multientry.lowering.capture.python.data.sequences import Comprehension, iterated, sequence_of
+from multientry.lowering.capture.python.data.sequences import (
+    Comprehension,
+    iterated,
+    leaving_unchanged,
+    sequence_of,
+)
 from multientry.lowering.capture.python.hooks import HOOKS
 from multientry.lowering.capture.python.implicit import detoured
 from multientry.lowering.capture.python.numbers import is_symbolic
@@ -166,6 +171,7 @@ class Running:
             functools.partial(self._scope, roots),
         )
         bound = self._declarations.bound
+        turn = leaving_unchanged(items[0], turn) if items else turn
         Loop(region, turn, sequence, progress, merged, scope, self._doubts.__getitem__, bound).run()
         return progress.end, progress.result
 

@@ -72,7 +72,7 @@ _LINKS: tuple[type, ...] = (
     types.MethodWrapperType,
     staticmethod,
 )
-_LINKS += (classmethod, property, frozenset, types.MappingProxyType, operator.methodcaller)  # type: ignore[assignment]
+_LINKS += (classmethod, property, frozenset, types.MappingProxyType, operator.methodcaller)
 _LINKS += (type({}.keys()), type({}.values()), type({}.items()))
 _MACHINERY = (logging.Filterer, threading.Thread, PurePath, types.FrameType, types.TracebackType)
 _MACHINERY += (types.GetSetDescriptorType, types.MemberDescriptorType, types.GenericAlias)  # type: ignore[assignment]

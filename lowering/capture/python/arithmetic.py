@@ -3,6 +3,7 @@
 import functools
 import math
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -117,6 +118,11 @@ def _compare(name: str, left: Any, right: Any) -> Any:
             continue
         if is_symbolic(own) and not is_symbolic(other):
             return _compare_with_float(name, as_int(own), float(other), own is left)
+        if not is_symbolic(own) and (below := _float_below(own)) != own:
+            # No float equals this int, so each lies on one side of the float below it.
+            if name == "eq":
+                return False
+            return _compare("lt", below, other) if own is left else _compare("le", other, below)
         if type(own) is RunTimeWideInt:
             continue
         low, high = integers.bounds(as_int(own))
@@ -129,6 +135,12 @@ def _compare(name: str, left: Any, right: Any) -> Any:
     floats = TRACER.get().recorder.floats
     sides = (x.rough if type(x) is RunTimeWideInt else as_float(x) for x in (left, right))
     return number(floats.compare(name, *map(expression, sides)), bool)
+
+
+def _float_below(whole: int) -> float:
+    """The largest that is not above it."""
+    near = float(max(min(whole, sys.float_info.max), -sys.float_info.max))
+    return near if near <= whole else math.nextafter(near, -math.inf)
 
 
 def _compare_with_float(name: str, whole: Any, bound: float, is_first: bool) -> Any:

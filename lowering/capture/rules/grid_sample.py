@@ -55,13 +55,13 @@ def sample_image(recorder: Recorder, x: Tensor, grid: Tensor, *options: Any) -> 
 
 def _sample_by_rows(recorder: Recorder, x: Tensor, grid: Tensor, options: Any) -> Tensor:
     """With the channels last, each neighbour is a row. A border of zeros is the padding."""
-    batch, channels, height, width = x.shape
+    (batch, channels, height, width), (mode, padding, aligns_corners) = x.shape, options
     pixels = functional.pad(x.permute(0, 2, 3, 1), (0, 0, 1, 1, 1, 1)).flatten(0, 2)
     # The neighbours come first, so that the arithmetic runs along the points.
     points = grid.permute(3, 0, 1, 2).flatten(2).unsqueeze(1)
     (columns, across), (rows, down) = (
-        _neighbours(points[dim], size, *options, dim=0)
-        for dim, size in enumerate((width, height))  # type: ignore[misc]
+        _neighbours(points[dim], size, mode, padding, aligns_corners, 0)
+        for dim, size in enumerate((width, height))
     )
     columns, rows = (columns.clamp(-1, width) + 1).long(), (rows.clamp(-1, height) + 1).long()
     starts = (rows + torch.arange(batch).unsqueeze(1) * (height + 2)) * (width + 2)

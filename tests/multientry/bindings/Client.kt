@@ -1,5 +1,6 @@
 // The script of binding_programs.py. Its arguments are those of client.c.
 
+import kotlin.system.exitProcess
 import multientry.Kinds
 import multientry.MultientryException
 import multientry.Shaped
@@ -48,4 +49,6 @@ fun main(arguments: Array<String>) {
     first.resetState()
     show("reset", first.best(ramp(4)))
   }
+  // The binding starts a thread that never ends.
+  exitProcess(0)
 }

@@ -23,13 +23,20 @@ from multientry.lowering.capture.python import integers, keys
 from multientry.lowering.capture.python.data.loading import loaded
 from multientry.lowering.capture.python.data.stacks import Container
 from multientry.lowering.capture.python.numbers import is_symbolic, python_check
-from multientry.lowering.capture.python.syntax import Region
+from multientry.lowering.capture.python.syntax import NEXT, Region
 from multientry.lowering.capture.python.tracer import TRACER
 from multientry.state import limits
 
 RAISES_AS_PYTHON = True
 _INDEXED = (list, tuple, deque, str, nn.ModuleList, nn.Sequential, nn.ParameterList)
-_LISTED = (dict, set, frozenset, type({}.keys()), type({}.values()), type({}.items()))
+_LISTED: tuple[Any, ...] = (
+    dict,
+    set,
+    frozenset,
+    type({}.keys()),
+    type({}.values()),
+    type({}.items()),
+)
 
 
 class Sequence(StandIn, Transparent):
@@ -239,6 +246,41 @@ def _watched(items: list[Any]) -> Iterator[Any]:
         while position < Items(items).length:
             yield Items(items).at(position)
             position += 1
+
+
+def leaving_unchanged(items: Any, turn: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """A turn of a loop over these. Python raises if it changes the size of any but a list."""
+    sources = [loaded(each) for each in _sources(items)]
+
+    def contents(source: Any) -> Any:
+        now = loaded(source)
+        if not isinstance(now, deque) or now.maxlen is None:
+            return None
+        return [now.value] if is_a(now, Container) else list(now)  # type: ignore[attr-defined]
+
+    def checked(item: Any) -> Any:
+        before = [(Items(source).length, contents(source) or []) for source in sources]
+        end, result = turn(item)
+        for source, (length, held) in zip(sources, before, strict=True):
+            error = RuntimeError("a container changed size during iteration")
+            python_check((end != NEXT) | (Items(source).length == length), error)
+            # A full deque keeps its length as it changes.
+            if (end != NEXT) is not True and any(
+                map(operator.is_not, contents(source) or [], held)
+            ):
+                raise Unstackable("changes in a loop over it", "Loop over a list of it.")
+        return end, result
+
+    return checked if sources else turn
+
+
+def _sources(items: Any) -> Iterator[Any]:
+    if type(items) is Zip:
+        yield from itertools.chain.from_iterable(map(_sources, items.parts))
+    elif type(items) is Items:
+        yield from _sources(items.items)
+    elif not is_a(items, Sequence) and isinstance(items, (deque, *_LISTED)):
+        yield items
 
 
 def make_range(*bounds: Any) -> Any:
