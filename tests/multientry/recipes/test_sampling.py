@@ -106,6 +106,8 @@ class Counting:
 
 @pytest.mark.parametrize("options", [{}, {"seed": 3, "top_k": 2, "repetition_penalty": 1.0}])
 def test_lookup_gives_the_same_tokens_in_fewer_calls(llama, options):
+    # A milder penalty lets the text repeat, so that there is something to look up.
+    options = {"repetition_penalty": 1.3} | options
     session = Counting(llama[1])
     expected = generated(llama[1], 91, **options)
     assert generated(session, 91, lookup=20, **options) == expected
