@@ -211,3 +211,14 @@ def test_a_container_that_grows_in_a_loop_over_it_never_gives_a_result(make, tmp
         step(None, -9 * X[0])
     with pytest.raises(multientry.Error, match=r"during iteration|in a loop over it"):
         loaded(step, tmp_path).step(-9 * X[0])
+
+
+def test_the_least_by_a_key_of_a_list_that_starts_empty():
+    def step(s, x):
+        s.events.append(int(x[0]))
+        s.seen.add(s.events[-1])
+        return min(s.events, key=abs, default=0)
+
+    pair = Twins(module(events=[], seen=set()), max_length=40, step=(step, X))
+    for value in (5, -3, 3, 1):
+        assert pair.session.step(X[0] * value) == step(pair.eager, X[0] * value)

@@ -179,7 +179,8 @@ def _extreme(builtin: Any, items: Any, *more: Any, key: Any = None, default: Any
     numbers = items.value.numbers
     if key is None and numbers is not None and numbers.dtype is torch.int64:
         return (numbers.amax() if builtin is max else numbers.amin()).item()
-    keyed = items if key is None else _list(_map(key, items))
+    # The keys of a stack whose length is known on this path are a plain list.
+    keyed = sequences.Items(items if key is None else _list(_map(key, items)))
     best = _Box(0)
 
     def compare(position: Any) -> None:
