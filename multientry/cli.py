@@ -198,7 +198,7 @@ def inspect(
     if operators is not None:
         from multientry.state.files import write_atomically
 
-        write_atomically(operators, [",".join(report.called("kernel")).encode()])
+        write_atomically(operators, [",".join(report.kernels()).encode()])
     if picture is not None:
         from multientry.inspection.picture import draw
 

@@ -12,9 +12,9 @@ from pathlib import Path
 
 from multientry.bindings.c import c_files
 from multientry.bindings.cpp.source import header_source
-from multientry.bindings.kotlin import kotlin_files
+from multientry.bindings.kotlin import Kotlin
 from multientry.bindings.names import class_name, snake_case
-from multientry.bindings.swift import swift_files
+from multientry.bindings.swift import Swift
 from multientry.sessions.loading import read_manifest
 from multientry.state.errors import Error
 from multientry.state.files import write_atomically
@@ -24,8 +24,8 @@ from multientry.state.manifest import Manifest
 _LANGUAGES: dict[str, Callable[[Manifest, str], dict[str, str]]] = {
     "c": c_files,
     "cpp": lambda manifest, name: {f"{snake_case(name)}.h": header_source(manifest, name)},
-    "kotlin": kotlin_files,
-    "swift": swift_files,
+    "kotlin": Kotlin().files,
+    "swift": Swift().files,
 }
 
 

@@ -10,7 +10,7 @@ from multientry.bindings.cpp.members import number, reading
 from multientry.bindings.cpp.source import guarded, header_source, support_code, without_macros
 from multientry.bindings.cpp.tables import scalar_type
 from multientry.bindings.cpp.text import number_literal, string_literal
-from multientry.bindings.description import Call, calls_of, is_fixed
+from multientry.bindings.description import Call, calls_of
 from multientry.bindings.names import identifiers, snake_case
 from multientry.state.dispatch import dynamic_dims
 from multientry.state.manifest import Manifest
@@ -167,8 +167,7 @@ def _add(
     fields, stores, memories, rooms, in_struct = [], [], [], [], set(_TAKEN)
     for place, (path, leaf) in enumerate(call.outputs):
         field = new(path.removeprefix("result") or "value", in_struct)
-        shape = "" if not isinstance(leaf, TensorSpec) or is_fixed(leaf) else f"{field}_shape"
-        shape = shape and new(shape, in_struct)
+        shape = new(f"{field}_shape", in_struct) if dynamic_dims(leaf) else ""
         for declared, stored in _field(field, shape, place, leaf):
             fields.append(f"  {declared};")
             stores.append(f"  {stored};")

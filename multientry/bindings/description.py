@@ -106,10 +106,6 @@ def reset_selector(manifest: Manifest) -> int:
     return selectors(manifest).index(RESET_STATE)
 
 
-def is_fixed(spec: TensorSpec) -> bool:
-    return all(size.minimum == size.maximum for size in spec.shape)
-
-
 def size_rules(call: Call, spec: TensorSpec) -> Iterator[tuple[int, ...]]:
     """For each size: its range, and which of the call's dimensions it is a multiple of, or -1."""
     tensors = (each.spec for each in call.arguments if isinstance(each.spec, TensorSpec))

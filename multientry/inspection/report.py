@@ -44,13 +44,13 @@ class Report:
         findings = [{"rule": f.rule, "method": f.method, "message": str(f)} for f in self.findings]
         return facts | {"audit": {"passed": not findings, "findings": findings}}
 
-    def called(self, kind: str) -> list[str]:
-        """The kernels or the delegates that an app must link."""
-        calls = (each for plan in self.plans for each in plan.instructions if each.kind == kind)
-        kernels = {name for plan in self.plans for name in plan.kernels}
-        names = kernels if kind == "kernel" else {each.name for each in calls}
-        # The runtime itself computes with numbers.
+    def kernels(self) -> list[str]:
+        """Those that an app must link. The runtime itself computes with numbers."""
+        names = {name for plan in self.plans for name in plan.kernels}
         return sorted(name for name in names if not name.startswith(_IN_THE_RUNTIME))
+
+    def delegates(self) -> list[str]:
+        return sorted({name for plan in self.plans for name in _calls(plan)["delegates"]})
 
     def to_json(self) -> str:
         # JSON has no infinity, which a default value may be. It becomes a string.

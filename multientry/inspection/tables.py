@@ -39,9 +39,8 @@ def show_report(report: Report) -> None:
     else:
         _show_calls(console, facts["methods"])
     _section(console, "To link")
-    for kind in ("delegate", "kernel"):
-        names = ", ".join(report.called(kind)) or "none"
-        console.print(Padding.indent(_text(f"{kind}s: {names}"), 2))
+    for kind, names in (("delegates", report.delegates()), ("kernels", report.kernels())):
+        console.print(Padding.indent(_text(f"{kind}: {', '.join(names) or 'none'}"), 2))
     _show_verdict(console, report, has_state=bool(facts["buffers"]))
 
 

@@ -1,16 +1,11 @@
 """A Kotlin class over ExecuTorch's Android library. `Multientry.kt` is the code that all share."""
 
 import struct
-from importlib import resources
 
-from multientry.bindings.comments import comment
-from multientry.bindings.description import Argument, Call, reset_selector
-from multientry.bindings.names import IN_APPS
-from multientry.bindings.phones import ABOUT, Dialect, special
-from multientry.state.manifest import Manifest
+from multientry.bindings.description import Argument
+from multientry.bindings.phones import Dialect, special
 from multientry.state.signature import NumberSpec
 
-_SUPPORT = "Multientry.kt"
 _KEYWORDS = """
     as break class continue do else false for fun if in interface is null object package return
     super this throw true try typealias typeof val var when while
@@ -19,6 +14,8 @@ _KEYWORDS = """
 # The JVM has no literal of more than 65,535 bytes.
 _LONGEST_LITERAL = 10_000
 _CLASS = """\
+package multientry
+
 class {name} private constructor(private val session: MultientrySession) : AutoCloseable {{
   // Checks the file, and starts at the initial state.
   constructor(path: String) : this(MultientrySession(path, "{digest}", {selectors}))
@@ -39,23 +36,8 @@ class {name} private constructor(private val session: MultientrySession) : AutoC
   override fun close() = session.close()"""
 
 
-def kotlin_files(manifest: Manifest, name: str) -> dict[str, str]:
-    name += "_" * (name in IN_APPS or name.startswith("Multientry"))
-    selectors = f"{reset_selector(manifest)}, {len(manifest.methods) + 1}"
-    lines = [
-        *comment(ABOUT),
-        "",
-        "package multientry",
-        "",
-        _CLASS.format(name=name, digest=manifest.interface(), selectors=selectors),
-        *_Kotlin().members(manifest, name),
-        "}\n",
-    ]
-    support = (resources.files(__name__) / _SUPPORT).read_text("ascii")
-    return {f"{name}.kt": "\n".join(lines), _SUPPORT: support}
-
-
-class _Kotlin(Dialect):
+class Kotlin(Dialect):
+    suffix, opening, constant = "kt", _CLASS, "val"
     keywords = frozenset(_KEYWORDS.split())
 
     def __init__(self) -> None:
@@ -110,18 +92,12 @@ class _Kotlin(Dialect):
     def reading(self, element: str, lanes: int, sizes: str) -> str:
         return f"reply.nextTensor({lanes}, intArrayOf({sizes})) {{ {element}Array(it) }}"
 
-    def function(
-        self, call: Call, head: tuple[str, str, str], body: tuple[list[str], ...]
-    ) -> list[str]:
-        (name, parameters, type_), (before, outputs, changed, result) = head, body
-        uses_reply = changed or any(output.startswith("reply.") for output in outputs)
-        lines = [
-            f"val request = session.request({self.text(call.method.name)}, {call.selector})",
-            *before,
-            f"{'val reply = ' * bool(uses_reply)}session.call(request)",
-            *(f"val output{place} = {value}" for place, value in enumerate(outputs)),
-            *(f"reply.nextInto({array})" for array in changed),
-            *(f"return {value}" for value in result),
-        ]
+    def request(self, method: str, selector: int) -> str:
+        return f"session.request({method}, {selector})"
+
+    def sending(self, uses_reply: bool) -> str:
+        return f"{'val reply = ' * uses_reply}session.call(request)"
+
+    def declaration(self, name: str, parameters: str, type_: str) -> list[str]:
         returned = f": {type_}" if type_ else ""
-        return [f"fun {name}({parameters}){returned} {{", *(f"  {line}" for line in lines), "}"]
+        return [f"fun {name}({parameters}){returned} {{"]

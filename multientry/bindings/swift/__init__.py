@@ -1,15 +1,10 @@
 """A Swift class over ExecuTorch's Swift package. `Multientry.swift` is the code that all share."""
 
-from importlib import resources
-
-from multientry.bindings.comments import comment
-from multientry.bindings.description import Argument, Call, reset_selector
+from multientry.bindings.description import Argument
 from multientry.bindings.names import IN_APPS
-from multientry.bindings.phones import ABOUT, Dialect, special
-from multientry.state.manifest import Manifest
+from multientry.bindings.phones import Dialect, special
 from multientry.state.signature import NumberSpec
 
-_SUPPORT = "Multientry.swift"
 _KEYWORDS = """
     any as associatedtype async await break case catch class continue default defer deinit do each
     else enum extension fallthrough false fileprivate for func guard if import in init inout
@@ -50,21 +45,9 @@ public final class {name} {{
   }}"""
 
 
-def swift_files(manifest: Manifest, name: str) -> dict[str, str]:
-    name += "_" * (name in {*IN_APPS, "Module", "Value", "Data"} or name.startswith("Multientry"))
-    selectors = f"{reset_selector(manifest)}, {len(manifest.methods) + 1}"
-    lines = [
-        *comment(ABOUT),
-        "",
-        _CLASS.format(name=name, digest=manifest.interface(), selectors=selectors),
-        *_Swift().members(manifest, name),
-        "}\n",
-    ]
-    support = (resources.files(__name__) / _SUPPORT).read_text("ascii")
-    return {f"{name}.swift": "\n".join(lines), _SUPPORT: support}
-
-
-class _Swift(Dialect):
+class Swift(Dialect):
+    suffix, opening, constant, by_reference = "swift", _CLASS, "let", "&"
+    class_names = IN_APPS | {"Module", "Value", "Data"}
     keywords = frozenset(_KEYWORDS.split())
 
     def __init__(self) -> None:
@@ -115,18 +98,12 @@ class _Swift(Dialect):
     def reading(self, element: str, lanes: int, sizes: str) -> str:
         return f"reply.nextTensor({element}.self, {lanes}, [{sizes}])"
 
-    def function(
-        self, call: Call, head: tuple[str, str, str], body: tuple[list[str], ...]
-    ) -> list[str]:
-        (name, parameters, type_), (before, outputs, changed, result) = head, body
-        uses_reply = changed or any(output.startswith("reply.") for output in outputs)
-        lines = [
-            f"let request = MultientryRequest({self.text(call.method.name)}, {call.selector})",
-            *before,
-            f"{'let reply' if uses_reply else '_'} = try session.call(request)",
-            *(f"let output{place} = {value}" for place, value in enumerate(outputs)),
-            *(f"reply.nextInto(&{array})" for array in changed),
-            *(f"return {value}" for value in result),
-        ]
-        declared = f"public func {name}({parameters}) throws{f' -> {type_}' * bool(type_)} {{"
-        return [*["@discardableResult"] * bool(type_), declared, *(f"  {x}" for x in lines), "}"]
+    def request(self, method: str, selector: int) -> str:
+        return f"MultientryRequest({method}, {selector})"
+
+    def sending(self, uses_reply: bool) -> str:
+        return f"{'let reply' if uses_reply else '_'} = try session.call(request)"
+
+    def declaration(self, name: str, parameters: str, type_: str) -> list[str]:
+        declared = f"public func {name}({parameters}) throws"
+        return ["@discardableResult", f"{declared} -> {type_} {{"] if type_ else [f"{declared} {{"]
