@@ -104,23 +104,19 @@ class Solver:
 
     def sources_of(self, symbols: Iterable[Any]) -> set[Any]:
         """These symbols, and all that they are computed from without a tensor in between."""
+        return self._reach(symbols, (Op.LET, Op.SCALAR))
+
+    def _reach(self, symbols: Iterable[Any], through: tuple[Op, ...] = (Op.LET,)) -> set[Any]:
+        """These symbols, and those that they are defined by, in merges or in such nodes."""
         found, pending = set(), list(symbols)
         while pending:
             if (symbol := pending.pop()) not in found:
                 found.add(symbol)
                 node = self.writer.producers.get(symbol)
-                is_computed = node is not None and node.op in (Op.LET, Op.SCALAR)
-                pending += operands(node.args if node and is_computed else self.choices.get(symbol))
-        return found
-
-    def _reach(self, symbols: Iterable[Any]) -> set[Any]:
-        """These symbols, and those that they are defined by."""
-        found, pending = set(), list(symbols)
-        while pending:
-            if (symbol := pending.pop()) not in found:
-                found.add(symbol)
-                let = self.writer.producer(symbol, Op.LET)
-                pending += operands(let.args if let else self.choices.get(symbol, ()))
+                if node is not None and node.op in through:
+                    pending += operands(node.args)
+                else:
+                    pending += operands(self.choices.get(symbol, ()))
         return found
 
     def _related(self, symbols: Iterable[Any], facts: Iterable[Fact]) -> list[Fact]:
